@@ -1,0 +1,98 @@
+//! The settings of a rank: flags over `PLAIT_*` variables over a TOML file over defaults.
+//!
+//! To add a key, give it a field and a default here, and a row in `keys.rs`. The row supplies its
+//! TOML key, its variable, its error messages and its line in `plait config show`.
+
+mod error;
+mod file;
+mod flags;
+mod keys;
+mod load;
+mod paths;
+mod rules;
+mod units;
+mod value;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use error::Error;
+pub use flags::Flags;
+pub use load::{Source, Sources};
+pub use paths::Environment;
+pub use rules::{FileRules, Pointer, Records, Rule};
+pub use units::{format_size, parse_duration, parse_size};
+
+/// The most rails that a rank may name.
+pub const MAX_RAILS: usize = 8;
+
+/// Every setting, validated.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The shared directory.
+    pub backing: Option<PathBuf>,
+    /// Where this rank shows the backing.
+    pub mountpoint: Option<PathBuf>,
+    /// Whether other users may use the mount.
+    pub allow_other: bool,
+    /// One of `error`, `warn`, `info`, `debug` and `trace`.
+    pub log_level: String,
+    pub journal: Journal,
+    pub merge: Merge,
+    pub fabric: Fabric,
+    pub files: FileRules,
+    /// Where each value came from.
+    pub sources: Sources,
+}
+
+/// The `[journal]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Journal {
+    /// `None` leaves the choice to the daemon.
+    pub dir: Option<PathBuf>,
+    /// In bytes.
+    pub max_size: u64,
+}
+
+/// The `[merge]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Merge {
+    /// How often a file with readers or several writers is merged.
+    pub interval: Duration,
+    /// In bytes; a multiple of 4 KiB.
+    pub stripe_size: u64,
+    /// The most ranks that write one epoch.
+    pub aggregators: usize,
+    /// How long a silent rank is waited for.
+    pub deadline: Duration,
+}
+
+/// The `[fabric]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fabric {
+    /// A libfabric provider, or `auto`.
+    pub provider: String,
+    /// Interfaces, subnets or addresses. Empty means the node's usable interfaces.
+    pub rails: Vec<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Config {
+            backing: None,
+            mountpoint: None,
+            allow_other: false,
+            log_level: "info".into(),
+            journal: Journal { dir: None, max_size: 1 << 30 },
+            merge: Merge {
+                interval: Duration::from_millis(100),
+                stripe_size: 1 << 20,
+                aggregators: 4,
+                deadline: Duration::from_secs(2),
+            },
+            fabric: Fabric { provider: "auto".into(), rails: Vec::new() },
+            files: FileRules::default(),
+            sources: Sources::default(),
+        }
+    }
+}

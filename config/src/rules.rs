@@ -1,0 +1,127 @@
+//! The `[[files]]` rules: what a record is, for each file.
+
+use std::path::Path;
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+
+use crate::Source;
+
+/// What is never split.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Records {
+    /// One `write` or `writev`.
+    #[default]
+    Writes,
+    /// The whole lines in a write.
+    Lines,
+    /// All that was written from open to close.
+    Close,
+}
+
+/// Whether sequential writes without `O_APPEND` are appends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Pointer {
+    /// They are positional, as in POSIX.
+    #[default]
+    Private,
+    /// They are appends.
+    Shared,
+}
+
+/// How one file is appended to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Rule {
+    pub records: Records,
+    pub pointer: Pointer,
+}
+
+/// The configured rules, in order. The built-in rules follow them.
+#[derive(Clone, Debug, Default)]
+pub struct FileRules(pub(crate) Vec<Configured>);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Configured {
+    pub pattern: Pattern,
+    pub records: Option<Records>,
+    pub pointer: Pointer,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pattern {
+    pub text: String,
+    whole_path: bool,
+    // Unlike a lone matcher, a set compiles no regular expression for a pattern such as `*.dat`.
+    glob: GlobSet,
+}
+
+impl Records {
+    pub(crate) const ALL: [Records; 3] = [Records::Writes, Records::Lines, Records::Close];
+
+    /// The word used in the configuration.
+    pub fn name(self) -> &'static str {
+        match self {
+            Records::Writes => "writes",
+            Records::Lines => "lines",
+            Records::Close => "close",
+        }
+    }
+
+    fn built_in(path: &Path) -> Records {
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("log" | "out" | "err" | "txt" | "csv" | "tsv" | "jsonl" | "ndjson") => {
+                Records::Lines
+            }
+            Some("gz" | "bz2" | "xz" | "zst") => Records::Close,
+            _ => Records::Writes,
+        }
+    }
+}
+
+impl Pointer {
+    pub(crate) const ALL: [Pointer; 2] = [Pointer::Private, Pointer::Shared];
+
+    /// The word used in the configuration.
+    pub fn name(self) -> &'static str {
+        match self {
+            Pointer::Private => "private",
+            Pointer::Shared => "shared",
+        }
+    }
+}
+
+impl FileRules {
+    /// The rule for a file, named by its path from the top of the backing.
+    pub fn rule(&self, path_in_backing: &Path) -> Rule {
+        let path = path_in_backing.strip_prefix("/").unwrap_or(path_in_backing);
+        let first = self.0.iter().find(|rule| rule.pattern.matches(path));
+        Rule {
+            records: first.and_then(|rule| rule.records).unwrap_or_else(|| Records::built_in(path)),
+            pointer: first.map(|rule| rule.pointer).unwrap_or_default(),
+        }
+    }
+}
+
+impl Pattern {
+    pub fn new(text: &str) -> Result<Pattern, String> {
+        if text.ends_with('/') {
+            return Err(format!("{text:?} matches no file; write \"{text}**\" for all below it"));
+        }
+        let whole_path = text.contains('/');
+        let relative = text.strip_prefix("./").or(text.strip_prefix('/')).unwrap_or(text);
+        let glob = GlobBuilder::new(relative)
+            .literal_separator(whole_path)
+            .build()
+            .and_then(|glob| GlobSetBuilder::new().add(glob).build())
+            .map_err(|error| format!("{text:?} is not a pattern: {}", error.kind()))?;
+        Ok(Pattern { text: text.into(), whole_path, glob })
+    }
+
+    fn matches(&self, path: &Path) -> bool {
+        if self.whole_path {
+            self.glob.is_match(path)
+        } else {
+            path.file_name().is_some_and(|name| self.glob.is_match(name))
+        }
+    }
+}

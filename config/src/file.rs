@@ -37,8 +37,14 @@ pub(crate) fn read(path: &Path) -> Result<Contents, Error> {
     let table = DeTable::parse(&text).map_err(|error| {
         let at = error.span().map_or(0, |span| span.start);
         let line = text.lines().nth(reader.line(at) - 1).unwrap_or_default().trim();
+        // Text pasted from a web page or a word processor looks right and is not.
+        let cause = if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+            "retype the non-breaking space or curly quote"
+        } else {
+            error.message()
+        };
         let line: String = line.chars().take(60).collect();
-        Error::new(reader.source(at), format!("not TOML: {}, in `{line}`", error.message()))
+        Error::new(reader.source(at), format!("not TOML: {cause}, in `{line}`"))
     })?;
     reader.table("", table.get_ref())?;
     Ok(reader.contents)

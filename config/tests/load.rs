@@ -146,6 +146,8 @@ fn a_mistake_is_refused_in_one_line_with_its_place_and_its_fix() {
         ("fabric.rails = 'a b c d e f g h i'", 1, "at most 8"),
         ("fabric.rails = ['a', 'a']", 1, "twice"),
         ("fabric.rails = ['']", 1, "empty"),
+        ("backing =\u{a0}'/b'", 1, "non-breaking space"),
+        ("backing = “/b”", 1, "curly quote"),
         ("backing = ''", 1, "empty"),
         ("backing = '${A'", 1, "${NAME}"),
         ("\"a\\nb\" = 1", 1, "unknown key `a\\nb`"),

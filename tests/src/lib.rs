@@ -1,0 +1,20 @@
+//! Clusters of real mounts, and checked records, for the tests and the benchmarks.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `PLAIT_TEST_BIN_DIR` | where `plait` is, if not beside the running program |
+//! | `PLAIT_TEST_BACKINGS` | views of one shared directory through different clients, with `:` between |
+//! | `PLAIT_TEST_PATIENCE` | multiplies every deadline, for slow machines |
+
+mod cluster;
+pub mod mounts;
+pub mod programs;
+mod rank;
+pub mod records;
+pub mod status;
+mod wait;
+
+pub use cluster::{Builder, Cluster};
+pub use programs::{Outcome, Run};
+pub use rank::Rank;
+pub use wait::{patience, wait_until, wait_within};

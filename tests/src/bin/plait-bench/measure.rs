@@ -1,0 +1,75 @@
+//! Runs the sides of a comparison in turn, and takes medians.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use plaitfs_tests::{Builder, Cluster};
+
+use crate::table::{Table, Target};
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy)]
+pub struct Effort {
+    pub rounds: usize,
+    pub shrink: usize,
+}
+
+/// One way to do a job.
+pub struct Side<'a> {
+    name: &'a str,
+    /// For the rate of plaitfs over this side's.
+    target: Target,
+    /// Does the job once, checks its output, and returns the time that counts.
+    run: Box<dyn Fn() -> Duration + 'a>,
+}
+
+impl<'a> Side<'a> {
+    pub fn new(name: &'a str, target: Target, run: impl Fn() -> Duration + 'a) -> Self {
+        Side { name, target, run: Box::new(run) }
+    }
+}
+
+impl Effort {
+    pub fn size(self, full: usize) -> usize {
+        full.div_ceil(self.shrink)
+    }
+
+    /// Each side's median, in seconds. Each round starts with another side, so that none always
+    /// inherits the same one's leftovers.
+    pub fn medians(self, sides: &[Side]) -> Vec<f64> {
+        let mut times = vec![Vec::new(); sides.len()];
+        for round in 0..self.rounds {
+            for turn in 0..sides.len() {
+                let side = (round + turn) % sides.len();
+                times[side].push((sides[side].run)());
+            }
+        }
+        times.into_iter().map(|times| median(times).as_secs_f64()).collect()
+    }
+
+    /// Compares plaitfs, the first side, with the rest, at a job of `amount` units.
+    pub fn compare(self, job: &str, amount: usize, unit: &str, sides: &[Side]) -> Table {
+        let rate = |(side, seconds): (&Side<'_>, f64)| (side.target, amount as f64 / seconds);
+        let rates = sides.iter().zip(self.medians(sides)).map(rate);
+        let rows: Vec<_> =
+            sides.iter().zip(rates).map(|(s, (t, rate))| (s.name, rate, t)).collect();
+        Table::rates(job, &format!("{unit}/s"), &rows)
+    }
+}
+
+pub fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
+}
+
+/// Ranks with default settings, on the local disk that the peers use too.
+pub fn ranks(count: usize) -> Builder {
+    Cluster::of(count).local_backing().lifetime(HOUR)
+}
+
+/// A file name that no earlier run has used.
+pub fn fresh_name() -> String {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    format!("bench-{}-{}.bin", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
+}

@@ -1,0 +1,57 @@
+//! Results as Markdown, each beside its target.
+
+use std::fmt;
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    None,
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Target {
+    /// The target and verdict cells.
+    fn judge(self, value: f64, unit: &str) -> String {
+        let (words, limit, met) = match self {
+            Target::None => return " | ".into(),
+            Target::AtLeast(limit) => ("at least", limit, value >= limit),
+            Target::AtMost(limit) => ("at most", limit, value <= limit),
+        };
+        format!("{words} {limit}{unit} | {}", if met { "met" } else { "**missed**" })
+    }
+}
+
+pub struct Table(String);
+
+impl Table {
+    /// The rates of plaitfs, which comes first, and of its peers.
+    pub fn rates(job: &str, unit: &str, rates: &[(&str, f64, Target)]) -> Table {
+        let mut text = format!("{job}\n\n| Side | {unit} | plaitfs / side | Target | Verdict |\n");
+        text += "|---|--:|--:|---|---|";
+        for &(side, rate, target) in rates {
+            let ratio = rates[0].1 / rate;
+            text +=
+                &format!("\n| {side} | {rate:.0} | {ratio:.2}x | {} |", target.judge(ratio, "x"));
+        }
+        Table(text)
+    }
+
+    /// Figures that stand alone: a name, a value, its unit and its target.
+    pub fn figures(job: &str, figures: &[(&str, f64, &str, Target)]) -> Table {
+        let mut text = format!("{job}\n\n| Figure | Value | Target | Verdict |\n|---|--:|---|---|");
+        for &(name, value, unit, target) in figures {
+            text += &format!("\n| {name} | {value:.2}{unit} | {} |", target.judge(value, unit));
+        }
+        Table(text)
+    }
+
+    pub fn note(self, note: &str) -> Table {
+        Table(format!("{}\n\n{note}", self.0))
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

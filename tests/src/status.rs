@@ -1,0 +1,55 @@
+//! What `plait status --json` prints. Declared apart from the product's types, so that a change of
+//! format fails the tests.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    pub rank: String,
+    pub host: String,
+    pub pid: u32,
+    pub backing: PathBuf,
+    pub mountpoint: PathBuf,
+    pub journal: Journal,
+    pub backlog_bytes: u64,
+    pub last_error: Option<String>,
+    pub counters: Counters,
+    pub rails: Vec<Rail>,
+    pub peers: Vec<Peer>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Journal {
+    pub dir: PathBuf,
+    pub used_bytes: u64,
+    pub max_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Counters {
+    pub epochs: u64,
+    pub appended_records: u64,
+    pub appended_bytes: u64,
+    /// What this rank wrote to main files.
+    pub aggregated_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Rail {
+    pub name: String,
+    pub address: String,
+    pub healthy: bool,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Peer {
+    pub rank: String,
+    pub host: String,
+    pub reachable: bool,
+    pub clock_error_ns: Option<u64>,
+}

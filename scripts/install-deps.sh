@@ -1,0 +1,102 @@
+#!/bin/bash
+# Installs the Debian packages that are missing for each named set.
+#
+#   scripts/install-deps.sh build|test|lint|nfs|gluster|bench...
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+packages_of() {
+    case $1 in
+        build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
+            libopenmpi-dev openmpi-bin ;;
+        test) echo "$(packages_of build)" python3 iproute2 nftables util-linux ;;
+        lint) echo "$(packages_of build)" shellcheck python3-venv ;;
+        nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
+            nfs-kernel-server ;;
+        gluster) echo "$(packages_of test)" glusterfs-server ;;
+        bench) echo "$(packages_of gluster)" bindfs ;;
+        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster or bench" >&2
+            exit 2 ;;
+    esac
+}
+
+emulator() {
+    # The rig boots an x86-64 kernel on the host's own root directory.
+    if [ "$(uname -m)" = x86_64 ]; then echo qemu-system-x86; fi
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+at_least() {
+    printf '%s\n' "$2" "$1" | sort --version-sort --check=quiet
+}
+
+updated=
+update() {
+    [ "$updated" ] || as_root apt-get update -qq
+    updated=yes
+}
+
+install() {
+    local package missing=()
+    for package in "$@"; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "install-deps: installing ${missing[*]}" >&2
+    update
+    # The rigs run their own NFS and GlusterFS servers, so the host's must not start. Debian's
+    # installers ask policy-rc.d first; one that the administrator wrote is left alone.
+    local policy=/usr/sbin/policy-rc.d
+    if [ ! -e $policy ]; then
+        trap 'as_root rm -f /usr/sbin/policy-rc.d' EXIT
+        printf '#!/bin/sh\nexit 101\n' | as_root tee $policy >/dev/null
+        as_root chmod +x $policy
+    fi
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+candidate() {
+    LC_ALL=C apt-cache policy "$1" | sed -n 's/^ *Candidate: \([0-9][0-9.]*\).*/\1/p'
+}
+
+install_rust() {
+    local wanted present suffix
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+    if present=$(cargo --version 2>/dev/null | cut -d' ' -f2); then
+        at_least "$present" "$wanted" && return
+        echo "install-deps: Rust $present is older than $wanted; update it (rustup update)" >&2
+        exit 1
+    fi
+    update
+    # A stable release carries a current compiler under the name rustc-web.
+    for suffix in '' -web; do
+        if at_least "$(candidate "rustc$suffix")" "$wanted"; then
+            install "rustc$suffix" "cargo$suffix" "rustfmt$suffix" "rust$suffix-clippy"
+            return
+        fi
+    done
+    if [ -z "$(candidate rustup)" ]; then
+        echo "install-deps: apt has no Rust $wanted; install it with rustup" >&2
+        exit 1
+    fi
+    install rustup
+    rustup default stable
+}
+
+packages=
+for set in "${@:-build}"; do
+    packages+=" $(packages_of "$set")"
+done
+if ! command -v apt-get >/dev/null; then
+    echo "install-deps: no apt here; assuming Rust and the equivalents of:$packages" >&2
+    exit 0
+fi
+mapfile -t packages < <(xargs -n1 <<<"$packages" | sort -u)
+install "${packages[@]}"
+install_rust

@@ -1,0 +1,32 @@
+#!/bin/bash
+# Inside with-nfs.sh's machine: serves a directory over NFS, mounts it four times, runs the command.
+set -euo pipefail
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin
+
+mkdir -m 1777 /run/disk/export /run/disk/tmp
+mkdir /var/lib/nfs/v4recovery
+touch /var/lib/nfs/{etab,rmtab}
+mount -t nfsd nfsd /proc/fs/nfsd
+exportfs -i -o rw,fsid=0,no_root_squash,no_subtree_check 127.0.0.1:/run/disk/export
+rpc.mountd --no-nfs-version 3
+rpc.nfsd --no-nfs-version 3 --grace-time 10 --lease-time 10 8
+
+# nosharecache gives each mount caches of its own, as separate nodes have.
+clients=(/run/nfs/{0,1,2,3})
+for client in "${clients[@]}"; do
+    mkdir -p "$client"
+    mount -t nfs -o vers=4.2,nosharecache 127.0.0.1:/ "$client"
+done
+# The first create waits out the server's grace period.
+touch "${clients[0]}/ready"
+rm "${clients[0]}/ready"
+
+PLAIT_TEST_BACKINGS=$(IFS=:; echo "${clients[*]}")
+export PLAIT_TEST_BACKINGS PLAIT_TEST_PATIENCE=10 TMPDIR=/run/disk/tmp
+exec 3>/dev/ttyS1
+stty raw 115200 <&3
+status=0
+bash /run/job/command </dev/null >&3 2>&3 3>&- || status=$?
+# Changing a terminal's settings waits until its output has been sent.
+stty raw <&3
+echo "$status" >/run/job/status

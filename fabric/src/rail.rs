@@ -1,0 +1,213 @@
+//! The endpoints of one rail, and the packets waiting to get into them.
+//!
+//! Only a new endpoint gets a new connection out of a provider. So the *listener*, whose address
+//! peers know, stays, and a link that has gone silent moves to a send-only *dialer*. Peers need
+//! not be told, and links that work are left alone.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use crate::{
+    Error, PeerId,
+    address::{EndpointName, RailAddress},
+    interfaces::Interface,
+    machine::{LinkId, Time},
+    ofi::{Destination, Endpoint, Provider},
+    wire::{Key, Packet},
+};
+
+/// Endpoints are numbered in the order of their opening.
+const LISTENER: u64 = 0;
+const MAX_DIALERS: usize = 4;
+/// Past this the oldest waiting packet is lost, which the machine repairs.
+const MAX_WAITING: usize = 128;
+/// Each try at a dead peer is a connection attempt, so tries are spaced out.
+const FIRST_RETRY: Duration = Duration::from_micros(200);
+const LAST_RETRY: Duration = Duration::from_millis(100);
+/// A connection that is cut in the middle of a packet holds a receive buffer for ever. After this
+/// many redials and this much quiet, all may be held, and the listener is reopened on its port.
+const DEAF_REDIALS: usize = 32;
+const DEAF_AFTER: Duration = Duration::from_secs(5);
+
+/// How one link leaves this rail.
+struct Route {
+    to: RailAddress,
+    endpoint: u64,
+    destination: Option<Destination>,
+    waiting: VecDeque<Packet>,
+    retry_at: Time,
+    pause: Duration,
+}
+
+impl Route {
+    fn new(to: RailAddress, endpoint: u64) -> Self {
+        let waiting = VecDeque::new();
+        Self { to, endpoint, destination: None, waiting, retry_at: Time::ZERO, pause: FIRST_RETRY }
+    }
+
+    fn move_to(&mut self, endpoint: u64) {
+        *self = Self::new(self.to.clone(), endpoint);
+    }
+
+    /// Returns whether every packet went.
+    fn flush(&mut self, endpoint: &mut Endpoint, key: &Key) -> bool {
+        self.destination = self.destination.or_else(|| endpoint.insert(&self.to));
+        let Some(destination) = self.destination else { return false };
+        while let Some(packet) = self.waiting.front() {
+            if !endpoint.send(destination, |buffer| key.seal(packet, buffer)) {
+                return false;
+            }
+            self.waiting.pop_front();
+            self.pause = FIRST_RETRY;
+        }
+        true
+    }
+}
+
+pub(crate) struct Rail {
+    pub address: RailAddress,
+    pub provider: Provider,
+    endpoints: BTreeMap<u64, Endpoint>,
+    newest: u64,
+    routes: BTreeMap<LinkId, Route>,
+    /// The routes that have packets waiting.
+    busy: BTreeSet<LinkId>,
+    /// The last packet and the number of redials, since the listener was opened.
+    heard_at: Option<Time>,
+    redials: usize,
+}
+
+impl Rail {
+    pub fn open(provider: &str, interface: &Interface) -> Result<Self, Error> {
+        let provider = Provider::find(provider, interface.ip.addr(), 0)?;
+        let failed = |cause| {
+            let Interface { name, ip, .. } = interface;
+            Error::system(
+                format!("open rail {name} ({ip}) with fabric.provider {:?}", provider.name),
+                cause,
+            )
+        };
+        let listener = Endpoint::open(&provider, true).map_err(failed)?;
+        Ok(Self {
+            address: RailAddress { ip: interface.ip, endpoint: listener.name().map_err(failed)? },
+            provider,
+            endpoints: BTreeMap::from([(LISTENER, listener)]),
+            newest: LISTENER,
+            routes: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            heard_at: None,
+            redials: 0,
+        })
+    }
+
+    pub fn endpoints(&mut self) -> impl Iterator<Item = &mut Endpoint> {
+        self.endpoints.values_mut()
+    }
+
+    /// Returns the number of completions read.
+    pub fn progress(&mut self, now: Time, mut receive: impl FnMut(&[u8])) -> usize {
+        let mut heard = |packet: &[u8]| {
+            self.heard_at = Some(now);
+            receive(packet);
+        };
+        self.endpoints.values_mut().map(|endpoint| endpoint.progress(&mut heard)).sum()
+    }
+
+    pub fn enqueue(&mut self, link: LinkId, to: RailAddress, packet: Packet) {
+        let route = self.routes.entry(link).or_insert_with(|| Route::new(to, LISTENER));
+        if route.waiting.len() >= MAX_WAITING {
+            route.waiting.pop_front();
+        }
+        route.waiting.push_back(packet);
+        self.busy.insert(link);
+    }
+
+    /// Hands waiting packets to the provider. Returns when to try again with those it refused.
+    pub fn flush(&mut self, now: Time, key: &Key) -> Option<Time> {
+        self.busy.retain(|link| {
+            let Some(route) = self.routes.get_mut(link) else { return false };
+            if route.retry_at > now {
+                return true;
+            }
+            let endpoint = self.endpoints.get_mut(&route.endpoint);
+            let done = endpoint.is_some_and(|endpoint| route.flush(endpoint, key));
+            if !done {
+                route.retry_at = now + route.pause;
+                route.pause = LAST_RETRY.min(route.pause * 3 / 2);
+            }
+            !done
+        });
+        self.busy.iter().map(|link| self.routes[link].retry_at).min()
+    }
+
+    /// Moves a link to an endpoint that it has not used yet.
+    pub fn redial(&mut self, now: Time, link: LinkId) {
+        self.revive_listener(now);
+        let Some(route) = self.routes.get_mut(&link) else { return };
+        if route.endpoint == self.newest || !self.endpoints.contains_key(&self.newest) {
+            match Endpoint::open(&self.provider, false) {
+                Ok(dialer) => {
+                    self.newest += 1;
+                    self.endpoints.insert(self.newest, dialer);
+                }
+                Err(error) => return tracing::debug!(rail = %self.address, %error, "cannot redial"),
+            }
+        }
+        release(route, &mut self.endpoints);
+        route.move_to(self.newest);
+        self.close_spare_dialers();
+    }
+
+    pub fn forget(&mut self, peer: PeerId) {
+        for (_, route) in self.routes.extract_if(.., |link, _| link.peer == peer) {
+            release(&route, &mut self.endpoints);
+        }
+        self.close_spare_dialers();
+    }
+
+    fn close_spare_dialers(&mut self) {
+        let used: BTreeSet<_> = self.routes.values().map(|route| route.endpoint).collect();
+        self.endpoints.retain(|number, _| *number == LISTENER || used.contains(number));
+        let mut dialers = self.endpoints.keys().filter(|&&number| number != LISTENER);
+        if dialers.clone().count() > MAX_DIALERS
+            && let Some(&oldest) = dialers.next()
+        {
+            self.close(oldest, self.newest);
+        }
+    }
+
+    fn close(&mut self, endpoint: u64, successor: u64) {
+        self.endpoints.remove(&endpoint);
+        for route in self.routes.values_mut().filter(|route| route.endpoint == endpoint) {
+            route.move_to(successor);
+        }
+    }
+
+    fn revive_listener(&mut self, now: Time) {
+        let EndpointName::Port(port) = self.address.endpoint else { return };
+        self.redials += 1;
+        if self.redials >= DEAF_REDIALS && self.heard_at.is_some_and(|at| now >= at + DEAF_AFTER) {
+            self.close(LISTENER, LISTENER);
+            (self.redials, self.heard_at) = (0, None);
+        }
+        if !self.endpoints.contains_key(&LISTENER) {
+            let provider = Provider::find(&self.provider.name, self.address.ip.addr(), port);
+            match provider.and_then(|provider| Endpoint::open(&provider, true)) {
+                Ok(listener) => drop(self.endpoints.insert(LISTENER, listener)),
+                Err(error) => {
+                    tracing::warn!(rail = %self.address, %error, "cannot listen again yet")
+                }
+            }
+        }
+    }
+}
+
+fn release(route: &Route, endpoints: &mut BTreeMap<u64, Endpoint>) {
+    if let (Some(endpoint), Some(destination)) =
+        (endpoints.get_mut(&route.endpoint), route.destination)
+    {
+        endpoint.remove(destination);
+    }
+}

@@ -189,11 +189,6 @@ mod tests {
             packet(Kind::Acknowledgement, b""),
             packet(Kind::Chunk { message: 7, length: CHUNK as u32 + 5, index: 1 }, b"hello"),
         ];
-        std::fs::write(
-            "tests/fixtures/packets-v1.bin",
-            packets.iter().flat_map(sealed).collect::<Vec<_>>(),
-        )
-        .unwrap(); // ONCE
         let mut rest = FIXTURE;
         for packet in packets {
             let written = sealed(&packet);

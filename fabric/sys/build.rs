@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_function("fi_(getinfo|freeinfo|dupinfo|version|strerror|close|control)")
         .allowlist_function("fi_(fabric|domain|endpoint|ep_bind|enable|getname|trywait|send|recv)")
         .allowlist_function("fi_av_(open|insert|remove|straddr)|fi_cq_(open|read|readerr)")
-        .allowlist_function("fi_mr_(reg|desc|bind|enable)")
+        .allowlist_function("fi_mr_(reg|desc|bind|enable)|fi_wait|fi_wait_open")
         .allowlist_type("fi_cq_msg_entry|fi_context2")
         .allowlist_var("FI_.*")
         .prepend_enum_name(false)

@@ -83,7 +83,8 @@ impl Link {
             redial_at: None,
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
-            speed: Speed { bytes: CHUNK as f64, seconds: 0.001, measured_at: now },
+            // Slow enough for the least window, and light enough for one measurement to replace it.
+            speed: Speed { bytes: 1.0, seconds: 1e-6, measured_at: Time::ZERO },
         }
     }
 

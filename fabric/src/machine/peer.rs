@@ -12,7 +12,7 @@ use super::{
     weight,
 };
 use crate::{
-    Address, Error, PeerId,
+    Address, Error, MAX_RAILS, PeerId,
     wire::{Header, Kind, Packet, Seen},
 };
 
@@ -23,6 +23,7 @@ pub(super) const FORGET: Duration = Duration::from_secs(120);
 /// How long an acknowledgement waits for a reply to ride on, and for how many packets at most.
 const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(1);
 const ACKNOWLEDGE_EVERY: usize = 16;
+const GREETING_PAUSE: Duration = Duration::from_millis(50);
 /// TCP backs off for up to minutes, so a link that is down gets a new connection this often.
 const REDIAL: Duration = Duration::from_secs(2);
 /// Slower if no link is up: the peer may be stopped, and must accept them all when it wakes.
@@ -46,6 +47,8 @@ pub(super) struct Peer {
     pub inbox: Inbox,
     seen: Vec<Seen>,
     owed: Option<Owed>,
+    /// For each of the peer's links, the session last greeted back and when to do so again.
+    greeted: [(u64, Time); MAX_RAILS],
     /// The floor that the peer has heard of, or can work out from what it delivered.
     floor_told: u64,
     active_until: Time,
@@ -74,6 +77,7 @@ impl Peer {
             inbox: Inbox::default(),
             seen: Vec::new(),
             owed: None,
+            greeted: Default::default(),
             floor_told: 0,
             active_until: now,
             forget_at: now + FORGET,
@@ -130,10 +134,9 @@ impl Peer {
         }
         if header.to_session != self.session {
             let greets = matches!(header.kind, Kind::Greeting(_));
-            if greets && header.from_session > self.remote_session {
+            if greets {
                 self.answer_greeting(now, header, common);
             }
-            // Greetings on slower links still come in after the first has been answered.
             return greets;
         }
         if header.from_session > self.remote_session {
@@ -171,6 +174,12 @@ impl Peer {
 
     /// The greeting may be a replay, so we believe none of it until our session is quoted back.
     fn answer_greeting(&mut self, now: Time, greeting: &Header, common: &mut Common) {
+        // On waking we may find hundreds of them, of which one is enough.
+        let (session, until) = &mut self.greeted[usize::from(greeting.link)];
+        if *session == greeting.from_session && now < *until {
+            return;
+        }
+        (*session, *until) = (greeting.from_session, now + GREETING_PAUSE);
         self.active_until = now + LINGER;
         let mut seen = vec![Seen::default(); usize::from(greeting.link) + 1];
         seen[usize::from(greeting.link)].record(greeting.number);

@@ -2,12 +2,7 @@
 //! it ends every operation on its buffers and disturbs no other endpoint.
 
 use std::{
-    collections::HashMap,
-    ffi::{c_int, c_void},
-    net::IpAddr,
-    os::fd::{BorrowedFd, RawFd},
-    ptr::null_mut,
-    slice,
+    collections::HashMap, ffi::c_void, net::IpAddr, os::fd::BorrowedFd, ptr::null_mut, slice,
 };
 
 use plaitfs_libfabric_sys as sys;
@@ -17,6 +12,7 @@ use super::{
     buffers::{Buffers, SLOTS_PER_BLOCK},
     check,
     provider::Info,
+    queue::Queue,
 };
 use crate::{
     Error,
@@ -46,14 +42,13 @@ pub(crate) struct Endpoint {
     // Fields drop in this order, which is the one that libfabric needs.
     endpoint: Object<sys::fid_ep>,
     buffers: Buffers,
-    queue: Object<sys::fid_cq>,
+    queue: Queue,
     vector: Object<sys::fid_av>,
     domain: Object<sys::fid_domain>,
     fabric: Object<sys::fid_fabric>,
     _info: Info,
     mr_mode: u32,
     uses_ports: bool,
-    descriptor: Option<RawFd>,
     /// Slots below this are for receiving.
     receives: usize,
     slots: Vec<Use>,
@@ -81,7 +76,7 @@ impl Endpoint {
             let vector = Object::open("fi_av_open", |out| {
                 sys::fi_av_open(domain.0, &mut table, out, null_mut())
             })?;
-            let (queue, descriptor) = open_queue(&domain)?;
+            let queue = Queue::open(&provider.name, &fabric, &domain)?;
             let endpoint = Object::open("fi_endpoint", |out| {
                 sys::fi_endpoint(domain.0, info, out, null_mut())
             })?;
@@ -100,7 +95,6 @@ impl Endpoint {
                 uses_ports: [sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6]
                     .contains(&(*info).addr_format),
                 _info: owner,
-                descriptor,
                 receives: if listen { RECEIVES } else { 0 },
                 slots: Vec::new(),
                 unposted: Vec::new(),
@@ -198,16 +192,7 @@ impl Endpoint {
             return 0;
         }
         let mut entries = [sys::fi_cq_msg_entry::default(); BATCH];
-        // SAFETY: there is room for `BATCH` entries of the queue's format.
-        let mut count =
-            unsafe { sys::fi_cq_read(self.queue.0, entries.as_mut_ptr().cast(), BATCH) };
-        if count == -(sys::FI_EAVAIL as isize) {
-            let mut error = sys::fi_cq_err_entry::default();
-            // SAFETY: the entry is writable, and offers no buffer for the provider's details.
-            count = unsafe { sys::fi_cq_readerr(self.queue.0, &mut error, 0) }.min(1);
-            entries[0].op_context = error.op_context;
-        }
-        let count = usize::try_from(count).unwrap_or(0);
+        let count = self.queue.read(&mut entries);
         for entry in &entries[..count] {
             self.complete(entry.op_context, entry.len, &mut receive);
         }
@@ -274,44 +259,19 @@ impl Endpoint {
 
     /// What to sleep on. Without one, the endpoint must be polled.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the descriptor is open for as long as the queue is.
-        self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+        self.queue.descriptor()
     }
 
     /// Prepares to sleep. False if there is more to do first.
     pub fn arm(&mut self) -> bool {
-        if !self.armed && self.descriptor.is_some() {
-            // SAFETY: the queue belongs to this fabric and has a wait object.
-            self.armed = unsafe { sys::fi_trywait(self.fabric.0, &mut self.queue.fid(), 1) } == 0;
+        if self.descriptor().is_none() {
+            return true;
         }
-        self.armed || self.descriptor.is_none()
+        self.armed = self.armed || self.queue.try_wait(&self.fabric);
+        self.armed
     }
 
     pub fn disarm(&mut self) {
         self.armed = false;
     }
-}
-
-fn open_queue(
-    domain: &Object<sys::fid_domain>,
-) -> Result<(Object<sys::fid_cq>, Option<RawFd>), Error> {
-    let open = |wait_obj| {
-        let mut attributes =
-            sys::fi_cq_attr { format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
-        // SAFETY: the domain is open, and the attributes outlive the call.
-        Object::open("fi_cq_open", |out| unsafe {
-            sys::fi_cq_open(domain.0, &mut attributes, out, null_mut())
-        })
-    };
-    if let Ok(queue) = open(sys::FI_WAIT_FD) {
-        let mut descriptor: RawFd = -1;
-        let out = (&raw mut descriptor).cast();
-        // SAFETY: for FI_WAIT_FD, FI_GETWAIT writes one descriptor.
-        if unsafe { sys::fi_control(queue.fid(), sys::FI_GETWAIT as c_int, out) } == 0
-            && descriptor >= 0
-        {
-            return Ok((queue, Some(descriptor)));
-        }
-    }
-    Ok((open(sys::FI_WAIT_NONE)?, None))
 }

@@ -3,6 +3,7 @@
 mod buffers;
 mod endpoint;
 mod provider;
+mod queue;
 
 use std::{
     ffi::{CStr, c_int},

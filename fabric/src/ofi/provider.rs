@@ -15,7 +15,7 @@ use crate::{Error, wire::MAX_PACKET};
 const API_VERSION: u32 = 1 << 16 | 17;
 
 /// The native TCP provider is `net` in libfabric 1.17 and `tcp` later. They interoperate.
-const TCP: [&str; 2] = ["tcp", "net"];
+pub(super) const TCP: [&str; 2] = ["tcp", "net"];
 
 /// An owned list of `fi_info`, perhaps empty.
 pub(super) struct Info(pub *mut sys::fi_info);

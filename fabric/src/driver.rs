@@ -6,7 +6,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{
     machine::{Action, Event, Time},
-    ofi::Endpoint,
+    ofi::{Endpoint, trim_heap},
     rail::Rail,
     shared::{Known, Shared, now},
     wire::Key,
@@ -15,7 +15,7 @@ use crate::{
 /// How long closing waits for messages that are still under way.
 const CLOSING: Duration = Duration::from_millis(500);
 /// A sleep this long means that no peer is active.
-const IDLE: Duration = Duration::from_secs(1);
+const IDLE: Duration = Duration::from_secs(2);
 /// A provider with no wait descriptor is polled after a fraction of the time since it last had
 /// news, within these bounds.
 const FASTEST_POLL: Duration = Duration::from_micros(50);
@@ -29,12 +29,21 @@ pub(crate) struct Driver {
     rails: Vec<Rail>,
     close_at: Option<Time>,
     news_at: Time,
+    trimmed_at: Time,
     false_alarms: u32,
 }
 
 impl Driver {
     pub fn new(shared: Arc<Shared>, key: Key, rails: Vec<Rail>) -> Self {
-        Self { shared, key, rails, close_at: None, news_at: now(), false_alarms: 0 }
+        Self {
+            shared,
+            key,
+            rails,
+            close_at: None,
+            news_at: now(),
+            trimmed_at: now(),
+            false_alarms: 0,
+        }
     }
 
     pub fn run(mut self) {
@@ -116,7 +125,9 @@ impl Driver {
         let mut wait = until.map_or(Duration::MAX, |until| until.saturating_sub(now));
         let mut endpoints: Vec<&mut Endpoint> =
             self.rails.iter_mut().flat_map(Rail::endpoints).collect();
-        if wait > IDLE {
+        if wait > IDLE && self.trimmed_at < self.news_at {
+            self.trimmed_at = now;
+            trim_heap();
             endpoints.iter_mut().for_each(|endpoint| endpoint.trim());
         }
         for endpoint in &mut endpoints {

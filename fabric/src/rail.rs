@@ -24,7 +24,7 @@ const MAX_DIALERS: usize = 4;
 /// Past this the oldest waiting packet is lost, which the machine repairs.
 const MAX_WAITING: usize = 128;
 /// Each try at a dead peer is a connection attempt, so tries are spaced out.
-const FIRST_RETRY: Duration = Duration::from_micros(200);
+const FIRST_RETRY: Duration = Duration::from_micros(500);
 const LAST_RETRY: Duration = Duration::from_millis(100);
 /// A connection that is cut in the middle of a packet holds a receive buffer for ever. After this
 /// many redials and this much quiet, all may be held, and the listener is reopened on its port.
@@ -135,7 +135,7 @@ impl Rail {
             let done = endpoint.is_some_and(|endpoint| route.flush(endpoint, key));
             if !done {
                 route.retry_at = now + route.pause;
-                route.pause = LAST_RETRY.min(route.pause * 3 / 2);
+                route.pause = LAST_RETRY.min(route.pause * 2);
             }
             !done
         });
@@ -209,5 +209,82 @@ fn release(route: &Route, endpoints: &mut BTreeMap<u64, Endpoint>) {
         (endpoints.get_mut(&route.endpoint), route.destination)
     {
         endpoint.remove(destination);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::{
+        interfaces::resolve,
+        shared::now,
+        wire::{Kind, tests::packet},
+    };
+
+    fn open() -> Rail {
+        Rail::open("auto", &resolve(&["127.0.0.1".into()]).unwrap()[0]).unwrap()
+    }
+
+    fn link(peer: u128) -> LinkId {
+        LinkId { peer: PeerId(peer), index: 0, rail: 0 }
+    }
+
+    /// Repeats a packet, as the machine would, until it arrives.
+    #[track_caller]
+    fn reach(from: &mut Rail, link: LinkId, to: &mut Rail) {
+        let (key, start, mut arrived) = (Key::new(&[0; 32]), Instant::now(), false);
+        let mut packet = packet(Kind::Heartbeat, b"");
+        packet.header.number = now().as_nanos() as u64;
+        while !arrived {
+            assert!(start.elapsed() < Duration::from_secs(30));
+            from.enqueue(link, to.address.clone(), packet.clone());
+            from.flush(now(), &key);
+            from.progress(now(), |_| {});
+            to.progress(now(), |bytes| {
+                arrived |= key.open(bytes).is_some_and(|open| open.0 == packet.header);
+            });
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    #[test]
+    fn dialers_are_bounded_and_go_when_their_peers_are_forgotten() {
+        let (mut a, mut b) = (open(), open());
+        for peer in 0..2 * MAX_DIALERS as u128 {
+            reach(&mut a, link(peer), &mut b);
+            (0..2).for_each(|_| a.redial(now(), link(peer)));
+            reach(&mut a, link(peer), &mut b);
+        }
+        assert_eq!(a.endpoints.len(), 1 + MAX_DIALERS);
+        for peer in 0..2 * MAX_DIALERS as u128 {
+            reach(&mut a, link(peer), &mut b);
+            a.forget(PeerId(peer));
+        }
+        assert_eq!((a.endpoints.len(), a.routes.len()), (1, 0));
+        reach(&mut a, link(0), &mut b);
+    }
+
+    #[test]
+    fn peers_that_forgot_each_other_meet_again() {
+        let (mut a, mut b) = (open(), open());
+        for round in 0..4 {
+            reach(&mut a, link(0), &mut b);
+            reach(&mut b, link(0), &mut a);
+            a.forget(PeerId(0));
+            if round % 2 == 0 {
+                b.forget(PeerId(0));
+            }
+        }
+    }
+
+    #[test]
+    fn a_listener_that_may_be_deaf_is_reopened_at_the_same_address() {
+        let (mut a, mut b) = (open(), open());
+        reach(&mut a, link(0), &mut b);
+        (0..DEAF_REDIALS).for_each(|_| b.redial(now() + DEAF_AFTER, link(0)));
+        assert_eq!(b.heard_at, None);
+        reach(&mut a, link(0), &mut b);
     }
 }

@@ -152,13 +152,13 @@ impl Key {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
     use crate::address::tests::address;
 
     const FIXTURE: &[u8] = include_bytes!("../tests/fixtures/packets-v1.bin");
 
-    fn packet(kind: Kind, payload: &'static [u8]) -> Packet {
+    pub fn packet(kind: Kind, payload: &'static [u8]) -> Packet {
         let header = Header {
             from: PeerId(1 << 100),
             to: PeerId(2),

@@ -3,6 +3,8 @@
 mod common;
 
 use std::{
+    io::Write,
+    net::TcpStream,
     pin::Pin,
     sync::{Arc, mpsc},
     task::{Context, Poll, Wake, Waker},
@@ -131,6 +133,20 @@ fn a_peer_with_another_key_is_refused() {
         (sent.test(), b.receive::<String>().test(), b.lookup(PeerId(1))),
         (None, None, None)
     );
+}
+
+#[test]
+fn garbage_on_a_rail_disturbs_nothing() {
+    let (a, b) = pair();
+    transfer(&a, 2, &b, &noise(10));
+    for (rail, length) in b.stats().rails.iter().cycle().zip([0, 1, 15, 100, 5000, 1 << 20]) {
+        let mut stream = TcpStream::connect(&rail.address).unwrap();
+        stream.set_write_timeout(Some(DEADLINE)).unwrap();
+        // The provider may hang up before it has read it all.
+        let _ = stream.write_all(&noise(length));
+        transfer(&a, 2, &b, &noise(1 << 20));
+    }
+    assert_eq!(b.receive::<Bytes>().test(), None);
 }
 
 #[test]

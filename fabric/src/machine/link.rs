@@ -5,11 +5,17 @@ use std::{collections::VecDeque, time::Duration};
 use super::{Time, outbox::ChunkId};
 use crate::wire::{CHUNK, Seen};
 
-const HEARTBEAT: Duration = Duration::from_millis(200);
+/// Heartbeats are rare, since many ranks may share a few cores. They quicken when a message is
+/// overdue, because their answers are what reveals a lost packet.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT_IF_DOWN: Duration = Duration::from_millis(500);
+const OVERDUE: Duration = Duration::from_millis(200);
 /// A link that leaves a packet unanswered for this long is down.
 const SILENCE: Duration = Duration::from_millis(500);
 /// From going down to the first new connection. A peer that is merely busy answers before then.
 const FIRST_REDIAL: Duration = Duration::from_millis(1500);
+/// Longer for the very first connection, which is slow when all ranks make theirs at once.
+const FIRST_REDIAL_IF_NEW: Duration = Duration::from_millis(4500);
 /// An answer older than this proves nothing: the peer may be about to forget us.
 const STALE: Duration = Duration::from_secs(30);
 
@@ -33,7 +39,8 @@ pub(super) struct Link {
     acknowledged: u64,
     answered_at: Option<Time>,
     unanswered_since: Option<Time>,
-    pub heartbeat_at: Time,
+    /// `None` calls for a heartbeat at once.
+    pub asked_at: Option<Time>,
     /// Set while the link is down.
     pub redial_at: Option<Time>,
     in_flight: VecDeque<Flight>,
@@ -70,7 +77,7 @@ impl Speed {
 }
 
 impl Link {
-    pub fn new(now: Time, (rail, remote_rail): (usize, usize)) -> Self {
+    pub fn new((rail, remote_rail): (usize, usize)) -> Self {
         Self {
             rail,
             remote_rail,
@@ -79,7 +86,7 @@ impl Link {
             acknowledged: 0,
             answered_at: None,
             unanswered_since: None,
-            heartbeat_at: now,
+            asked_at: None,
             redial_at: None,
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
@@ -119,7 +126,7 @@ impl Link {
         if wants_answer {
             self.asked = self.sent;
             self.unanswered_since.get_or_insert(now);
-            self.heartbeat_at = now + HEARTBEAT;
+            self.asked_at = Some(now);
         }
         self.sent
     }
@@ -149,6 +156,16 @@ impl Link {
         }
     }
 
+    /// When the next heartbeat is due, given when the oldest unacknowledged message was queued.
+    pub fn heartbeat_at(&self, now: Time, waiting_since: Option<Time>) -> Time {
+        let Some(asked_at) = self.asked_at else { return now };
+        if !self.is_up(now) {
+            return asked_at + HEARTBEAT_IF_DOWN;
+        }
+        let overdue = waiting_since.map(|since| since.max(asked_at) + OVERDUE);
+        overdue.unwrap_or(Time::MAX).min(asked_at + HEARTBEAT)
+    }
+
     /// When the link goes down unless an answer comes.
     pub fn silent_at(&self) -> Option<Time> {
         self.unanswered_since.filter(|_| self.redial_at.is_none()).map(|since| since + SILENCE)
@@ -157,7 +174,8 @@ impl Link {
     /// Returns the chunks under way. They stay on record, since a late answer saves a resend.
     pub fn go_down(&mut self, now: Time) -> impl Iterator<Item = ChunkId> {
         self.answered_at = None;
-        self.redial_at = Some(now + FIRST_REDIAL);
+        let pause = if self.acknowledged == 0 { FIRST_REDIAL_IF_NEW } else { FIRST_REDIAL };
+        self.redial_at = Some(now + pause);
         self.in_flight.iter().map(|flight| flight.chunk)
     }
 }

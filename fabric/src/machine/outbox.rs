@@ -28,7 +28,7 @@ pub(super) struct Chunk {
 struct Message {
     id: MessageId,
     bytes: Bytes,
-    expires_at: Time,
+    queued_at: Time,
     /// One entry for each chunk sent so far.
     arrived: Vec<bool>,
 }
@@ -52,13 +52,17 @@ impl Outbox {
         self.messages.keys().next().copied().unwrap_or(self.next)
     }
 
+    pub fn waiting_since(&self) -> Option<Time> {
+        self.messages.values().next().map(|message| message.queued_at)
+    }
+
     pub fn expires_at(&self) -> Option<Time> {
-        self.messages.values().next().map(|message| message.expires_at)
+        Some(self.waiting_since()? + EXPIRY)
     }
 
     pub fn push(&mut self, now: Time, id: MessageId, bytes: Bytes) {
         self.weight += weight(bytes.len());
-        let message = Message { id, bytes, expires_at: now + EXPIRY, arrived: Vec::new() };
+        let message = Message { id, bytes, queued_at: now, arrived: Vec::new() };
         self.messages.insert(self.next, message);
         self.next += 1;
     }

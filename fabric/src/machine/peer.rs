@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Heartbeats go on for this long after the last message.
-const LINGER: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(3);
 /// A peer that is silent for this long is forgotten.
 pub(super) const FORGET: Duration = Duration::from_secs(120);
 /// How long an acknowledgement waits for a reply to ride on, and for how many packets at most.
@@ -32,7 +32,8 @@ const REDIAL_SILENT_PEER: Duration = Duration::from_secs(3);
 /// An acknowledgement that we owe.
 struct Owed {
     due: Time,
-    rail: usize,
+    /// The rail to prefer, or `None` for all.
+    rail: Option<usize>,
     packets: usize,
 }
 
@@ -72,7 +73,7 @@ impl Peer {
             address,
             session: common.new_session(),
             remote_session: 0,
-            links: pairs.into_iter().map(|pair| Link::new(now, pair)).collect(),
+            links: pairs.into_iter().map(Link::new).collect(),
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             seen: Vec::new(),
@@ -91,7 +92,7 @@ impl Peer {
         self.session = common.new_session();
         self.adopt(0, common);
         for link in &mut self.links {
-            *link = Link::new(now, (link.rail, link.remote_rail));
+            *link = Link::new((link.rail, link.remote_rail));
         }
         self.forget_at = now + FORGET;
     }
@@ -161,13 +162,15 @@ impl Peer {
         if self.take_chunk(rail, header, payload, common) {
             self.seen[link].record(header.number);
             if header.kind != Kind::Acknowledgement {
-                self.owe(now, rail, payload.len() >= BULK);
+                // If the peer is still waiting, our usual way back may be what has failed.
+                let overdue = header.kind == Kind::Heartbeat && header.waiting;
+                self.owe(now, (!overdue).then_some(rail), payload.len() >= BULK);
             }
         }
         while let Some(bytes) = self.inbox.pop() {
             common.unread += weight(bytes.len());
             common.actions.push_back(Action::Deliver(self.id, bytes));
-            self.owed.get_or_insert(Owed { due: now, rail, packets: 0 });
+            self.owed.get_or_insert(Owed { due: now, rail: Some(rail), packets: 0 });
         }
         true
     }
@@ -214,10 +217,10 @@ impl Peer {
         self.inbox.accept(message, length as usize, index as usize, payload, held)
     }
 
-    fn owe(&mut self, now: Time, rail: usize, urgent: bool) {
+    fn owe(&mut self, now: Time, rail: Option<usize>, urgent: bool) {
         let owed =
             self.owed.get_or_insert(Owed { due: now + ACKNOWLEDGEMENT_DELAY, rail, packets: 0 });
-        owed.rail = rail;
+        owed.rail = owed.rail.and(rail);
         owed.packets += 1;
         if urgent || owed.packets >= ACKNOWLEDGE_EVERY {
             owed.due = now;
@@ -245,7 +248,9 @@ impl Peer {
         for index in 0..self.links.len() {
             let link = &self.links[index];
             let up = link.is_up(now);
-            if (self.is_active(now) && link.heartbeat_at <= now) || (skipped && up) {
+            if (self.is_active(now) && link.heartbeat_at(now, self.outbox.waiting_since()) <= now)
+                || (skipped && up)
+            {
                 let kind =
                     if up { Kind::Heartbeat } else { Kind::Greeting(common.address.clone()) };
                 self.emit(now, index, kind, Bytes::new(), common);
@@ -254,7 +259,7 @@ impl Peer {
         if let Some(Owed { rail, .. }) = self.owed.take_if(|owed| owed.due <= now) {
             let all = 0..self.links.len();
             let up = all.clone().filter(|&link| self.links[link].is_up(now));
-            let best = up.min_by_key(|&link| self.links[link].rail != rail);
+            let best = rail.and_then(|rail| up.min_by_key(|&link| self.links[link].rail != rail));
             for link in best.map_or(all, |link| link..link + 1) {
                 self.emit(now, link, Kind::Acknowledgement, Bytes::new(), common);
             }
@@ -271,7 +276,7 @@ impl Peer {
             }
             if active && link.redial_at.is_some_and(|at| at <= now) {
                 link.redial_at = Some(now + pause);
-                link.heartbeat_at = now;
+                link.asked_at = None;
                 let id = LinkId { peer: self.id, index: index as u8, rail: link.rail };
                 common.actions.push_back(Action::Redial(id));
             }
@@ -342,7 +347,7 @@ impl Peer {
             [
                 link.silent_at(),
                 link.redial_at.filter(|_| active),
-                active.then_some(link.heartbeat_at),
+                active.then(|| link.heartbeat_at(now, self.outbox.waiting_since())),
             ]
         });
         let others = [self.owed.as_ref().map(|owed| owed.due), self.outbox.expires_at()];

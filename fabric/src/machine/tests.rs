@@ -163,7 +163,7 @@ fn traffic_leaves_a_cut_rail_within_1_s_and_returns_within_3_s() {
         network.chat(SECOND + before);
         network.set_cut(rail, true);
         network.transfer(0, 1, 4 * CHUNK, SECOND);
-        network.chat(SECOND + cut_for);
+        network.chat(2 * SECOND + cut_for);
         assert!(!network.ranks[0].machine.stats().rails[rail].healthy);
         network.set_cut(rail, false);
         network.chat(3 * SECOND);

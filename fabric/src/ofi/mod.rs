@@ -26,6 +26,15 @@ pub fn reset_signal_handlers() {
     }
 }
 
+/// Returns freed heap to the system. glibc keeps what large messages once took for ever.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only touches memory that is free, under the allocator's locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 fn check(call: &str, status: c_int) -> Result<(), Error> {
     if status >= 0 {
         return Ok(());

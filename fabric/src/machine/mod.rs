@@ -72,7 +72,6 @@ pub(crate) enum Event<'a> {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub(crate) enum Action {
     /// Send a packet, or lose it.
     Transmit {

@@ -89,9 +89,7 @@ fn messages_arrive_whole_in_order_and_at_most_once_whatever_happens() {
                     }
                 }
                 9..14 => {
-                    for old in
-                        network.random.choose_multiple(network.history.clone().into_iter(), 20)
-                    {
+                    for old in network.random.choose_multiple(network.history.clone(), 20) {
                         network.inject(network.now, old);
                     }
                 }

@@ -36,8 +36,9 @@ impl Queue {
             })
         };
         // SAFETY: `fi_version` only returns a number.
+        let major_version = unsafe { sys::fi_version() } >> 16;
         if provider == TCP[0]
-            && unsafe { sys::fi_version() } >> 16 < 2
+            && major_version < 2
             && let Ok(set) = open_wait_set(fabric)
             && let Some(descriptor) = descriptor_of(&set)
             && let Ok(queue) = open(sys::FI_WAIT_SET, set.0)

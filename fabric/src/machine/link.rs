@@ -37,6 +37,8 @@ pub(super) struct Link {
     sent: u64,
     asked: u64,
     acknowledged: u64,
+    /// The last packet sent before the link last went down.
+    down_after: u64,
     answered_at: Option<Time>,
     unanswered_since: Option<Time>,
     /// `None` calls for a heartbeat at once.
@@ -84,6 +86,7 @@ impl Link {
             sent: 0,
             asked: 0,
             acknowledged: 0,
+            down_after: 0,
             answered_at: None,
             unanswered_since: None,
             asked_at: None,
@@ -93,6 +96,11 @@ impl Link {
             // Slow enough for the least window, and light enough for one measurement to replace it.
             speed: Speed { bytes: 1.0, seconds: 1e-6, measured_at: Time::ZERO },
         }
+    }
+
+    /// Starts afresh for a new session. The connection is the same, so a link that is down stays so.
+    pub fn renew(&mut self) {
+        *self = Self { redial_at: self.redial_at, ..Self::new((self.rail, self.remote_rail)) };
     }
 
     /// Whether the link answered when last asked, however long ago.
@@ -143,9 +151,12 @@ impl Link {
             return;
         }
         self.acknowledged = seen.highest;
-        self.answered_at = Some(now);
-        self.unanswered_since = (seen.highest < self.asked).then_some(now);
-        self.redial_at = None;
+        // News of a packet from before the link went down says nothing of the link today.
+        if seen.highest > self.down_after {
+            self.answered_at = Some(now);
+            self.unanswered_since = (seen.highest < self.asked).then_some(now);
+            self.redial_at = None;
+        }
         while let Some(flight) = self.in_flight.pop_front_if(|one| one.number <= seen.highest) {
             self.in_flight_bytes -= flight.bytes;
             let arrived = seen.has_arrived(flight.number);
@@ -160,7 +171,7 @@ impl Link {
     pub fn heartbeat_at(&self, now: Time, waiting_since: Option<Time>) -> Time {
         let Some(asked_at) = self.asked_at else { return now };
         if !self.is_up(now) {
-            return asked_at + HEARTBEAT_IF_DOWN;
+            return asked_at + if self.redial_at.is_some() { HEARTBEAT_IF_DOWN } else { OVERDUE };
         }
         let overdue = waiting_since.map(|since| since.max(asked_at) + OVERDUE);
         overdue.unwrap_or(Time::MAX).min(asked_at + HEARTBEAT)
@@ -174,6 +185,8 @@ impl Link {
     /// Returns the chunks under way. They stay on record, since a late answer saves a resend.
     pub fn go_down(&mut self, now: Time) -> impl Iterator<Item = ChunkId> {
         self.answered_at = None;
+        self.asked_at = None;
+        self.down_after = self.sent;
         let pause = if self.acknowledged == 0 { FIRST_REDIAL_IF_NEW } else { FIRST_REDIAL };
         self.redial_at = Some(now + pause);
         self.in_flight.iter().map(|flight| flight.chunk)

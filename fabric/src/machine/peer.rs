@@ -91,9 +91,7 @@ impl Peer {
     pub fn renew(&mut self, now: Time, common: &mut Common) {
         self.session = common.new_session();
         self.adopt(0, common);
-        for link in &mut self.links {
-            *link = Link::new((link.rail, link.remote_rail));
-        }
+        self.links.iter_mut().for_each(Link::renew);
         self.forget_at = now + FORGET;
     }
 

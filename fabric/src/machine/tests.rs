@@ -181,7 +181,11 @@ fn peers_reconnect_within_3_s_after_every_rail_was_cut() {
         (0..2).for_each(|rail| network.set_cut(rail, true));
         network.chat(cut_for);
         (0..2).for_each(|rail| network.set_cut(rail, false));
-        network.transfer(0, 1, 10, 3 * SECOND);
+        let (start, id) = (network.now, network.send(0, 1, zeros(10)).unwrap());
+        network.run_until(30 * SECOND, |network| network.results.contains_key(&id));
+        assert_eq!(network.results.get(&id), Some(&Ok(())));
+        let took = network.now - start;
+        assert!(took <= 3 * SECOND, "{took:?} after a cut of {cut_for:?} at {before:?}");
     });
 }
 

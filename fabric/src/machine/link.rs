@@ -37,8 +37,10 @@ pub(super) struct Link {
     sent: u64,
     asked: u64,
     acknowledged: u64,
-    /// The last packet sent before the link last went down.
+    /// The last packet sent before the link last went down. Until `late_until`, news of such a
+    /// packet means a busy peer; after that, it says nothing of the link.
     down_after: u64,
+    late_until: Time,
     answered_at: Option<Time>,
     unanswered_since: Option<Time>,
     /// `None` calls for a heartbeat at once.
@@ -87,6 +89,7 @@ impl Link {
             asked: 0,
             acknowledged: 0,
             down_after: 0,
+            late_until: Time::ZERO,
             answered_at: None,
             unanswered_since: None,
             asked_at: None,
@@ -151,8 +154,7 @@ impl Link {
             return;
         }
         self.acknowledged = seen.highest;
-        // News of a packet from before the link went down says nothing of the link today.
-        if seen.highest > self.down_after {
+        if seen.highest > self.down_after || now < self.late_until {
             self.answered_at = Some(now);
             self.unanswered_since = (seen.highest < self.asked).then_some(now);
             self.redial_at = None;
@@ -171,7 +173,7 @@ impl Link {
     pub fn heartbeat_at(&self, now: Time, waiting_since: Option<Time>) -> Time {
         let Some(asked_at) = self.asked_at else { return now };
         if !self.is_up(now) {
-            return asked_at + if self.redial_at.is_some() { HEARTBEAT_IF_DOWN } else { OVERDUE };
+            return asked_at + HEARTBEAT_IF_DOWN;
         }
         let overdue = waiting_since.map(|since| since.max(asked_at) + OVERDUE);
         overdue.unwrap_or(Time::MAX).min(asked_at + HEARTBEAT)
@@ -185,10 +187,10 @@ impl Link {
     /// Returns the chunks under way. They stay on record, since a late answer saves a resend.
     pub fn go_down(&mut self, now: Time) -> impl Iterator<Item = ChunkId> {
         self.answered_at = None;
-        self.asked_at = None;
         self.down_after = self.sent;
         let pause = if self.acknowledged == 0 { FIRST_REDIAL_IF_NEW } else { FIRST_REDIAL };
         self.redial_at = Some(now + pause);
+        self.late_until = now + pause;
         self.in_flight.iter().map(|flight| flight.chunk)
     }
 }

@@ -1,0 +1,17 @@
+//! The heart of plaitfs: journals, the merge protocol and the formats that it keeps in the backing.
+//!
+//! Writers append to a [`journal::Journal`]. A [`protocol::Rank`] merges it with the journals of other
+//! ranks; it performs no I/O, and asks its driver for [`backing::Op`]s and messages instead.
+
+pub mod backing;
+pub mod catalog;
+mod error;
+pub mod format;
+mod ids;
+pub mod journal;
+pub mod protocol;
+mod stamp;
+
+pub use error::{Context, Error, Result};
+pub use ids::{BackingId, Epoch, FileId, FileKey, RankId, StreamId};
+pub use stamp::Stamp;

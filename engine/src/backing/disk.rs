@@ -1,0 +1,176 @@
+//! Performs the protocol's operations on a real filesystem. No descriptor outlives an operation.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::{Backing, Op, Output, Stat, birth_of, fd_path};
+use crate::format::layout::Name;
+use crate::format::listing::Listing;
+use crate::{Context, FileKey, Result};
+
+impl Backing {
+    pub fn perform(&self, op: &Op) -> Result<Output> {
+        self.dispatch(op).context(|| format!("cannot {op}"))
+    }
+
+    fn dispatch(&self, op: &Op) -> Result<Output> {
+        let dir = &self.state;
+        match op {
+            Op::List(name) => return self.list(name).map(Output::Names),
+            Op::Stat(name) => return self.stat(name).map(Output::Stat),
+            Op::Read { name, offset, len } => {
+                return self.read(name, *offset, *len).map(Output::Bytes);
+            }
+            Op::Write { name, create, extents } => {
+                let create = if *create { OFlags::CREATE } else { OFlags::empty() };
+                let file = self.open_file(name, OFlags::WRONLY | create)?;
+                for (offset, bytes) in extents {
+                    file.write_all_at(bytes, *offset)?;
+                }
+                file.sync_data()?;
+            }
+            Op::SetLen { name, len } => {
+                let file = self.open_file(name, OFlags::WRONLY)?;
+                file.set_len(*len)?;
+                file.sync_data()?;
+            }
+            Op::MakeDir(name) => fs::mkdirat(dir, name.as_str(), Mode::RWXU)?,
+            Op::SyncDir(name) => fs::fsync(self.open_entry(name, OFlags::DIRECTORY)?)?,
+            Op::Rename { from, to } => {
+                self.looking_again(from, || fs::renameat(dir, from.as_str(), dir, to.as_str()))?
+            }
+            Op::Link { from, to } => {
+                self.looking_again(from, || {
+                    fs::linkat(dir, from.as_str(), dir, to.as_str(), AtFlags::empty())
+                })?;
+            }
+            Op::Unlink(name) => {
+                self.looking_again(name, || fs::unlinkat(dir, name.as_str(), AtFlags::empty()))?
+            }
+            Op::RemoveDir(name) => fs::unlinkat(dir, name.as_str(), AtFlags::REMOVEDIR)?,
+            Op::Pin { anchor, to } => {
+                let file = fd_path(anchor.fd.as_ref().ok_or(Errno::BADF)?);
+                self.looking_again(to, || {
+                    fs::linkat(fs::CWD, &file, dir, to.as_str(), AtFlags::SYMLINK_FOLLOW)
+                })?;
+            }
+            Op::Copy { from, to, len } => self.copy(from, to, *len)?,
+            Op::Replace { swap, old, path } => self.replace(swap, old, path)?,
+        }
+        Ok(Output::Done)
+    }
+
+    /// The state directory of the file that has this inode number, following a move.
+    pub fn look(&self, inode: u64) -> Result<Listing> {
+        let listing = self.listing(FileKey(inode))?;
+        let Some((key, id)) = listing.alias() else { return Ok(listing) };
+        let target = self.listing(key)?;
+        Ok(if target.head().is_some_and(|head| head.id == id) { target } else { listing })
+    }
+
+    pub fn listing(&self, key: FileKey) -> Result<Listing> {
+        match self.list(&Name::state(key)) {
+            Ok(names) => Ok(Listing::parse(key, &names)),
+            Err(error) if error.is_missing() => Ok(Listing { key, items: Vec::new() }),
+            Err(error) => Err(error).context(|| format!("cannot list {}", Name::state(key))),
+        }
+    }
+
+    /// Opening a directory makes NFS revalidate it, so the names are fresh.
+    pub fn list(&self, name: &Name) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::Dir::new(self.open_entry(name, OFlags::DIRECTORY)?)? {
+            names.extend(
+                entry?
+                    .file_name()
+                    .to_str()
+                    .ok()
+                    .filter(|name| !name.starts_with('.'))
+                    .map(String::from),
+            );
+        }
+        Ok(names)
+    }
+
+    pub fn stat(&self, name: &Name) -> Result<Stat> {
+        let fd = self.open_entry(name, OFlags::PATH)?;
+        let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::NLINK | StatxFlags::BTIME;
+        let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?;
+        Ok(Stat {
+            inode: stat.stx_ino,
+            birth: birth_of(fd.as_fd(), &stat),
+            size: stat.stx_size,
+            links: stat.stx_nlink,
+        })
+    }
+
+    pub fn read(&self, name: &Name, offset: u64, len: usize) -> Result<Bytes> {
+        let file = self.open_file(name, OFlags::RDONLY)?;
+        let mut bytes = vec![0; len];
+        let mut filled = 0;
+        while filled < len {
+            match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
+                0 => break,
+                count => filled += count,
+            }
+        }
+        bytes.truncate(filled);
+        Ok(bytes.into())
+    }
+
+    /// Opens a file for uncached I/O. A descriptor stays writable after a `chmod`, so records may be
+    /// due for a file whose mode now forbids them: its owner lifts the mode for the moment of the open.
+    pub fn open_file(&self, name: &Name, flags: OFlags) -> Result<File> {
+        let flags = flags | self.uncached();
+        match self.open_entry(name, flags) {
+            Err(Errno::ACCESS) => {
+                let entry = self.open_entry(name, OFlags::PATH)?;
+                let mode = Mode::from_raw_mode(fs::fstat(&entry)?.st_mode);
+                let lifted = mode | Mode::RUSR | Mode::WUSR;
+                fs::chmod(fd_path(&entry), lifted).map_err(|_| Errno::ACCESS)?;
+                let opened = self.open_entry(name, flags);
+                // Otherwise another rank has it lifted just now, and puts it back.
+                if mode != lifted {
+                    fs::chmod(fd_path(&entry), mode)?;
+                }
+                Ok(opened?.into())
+            }
+            opened => Ok(opened?.into()),
+        }
+    }
+
+    pub fn open_entry(&self, name: &Name, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        self.looking_again(name, || {
+            fs::openat(&self.state, name.as_str(), flags, Mode::RUSR | Mode::WUSR)
+        })
+    }
+
+    /// NFS remembers that a name was missing until it notices a change in the directory. Makes it look.
+    fn looking_again<T>(
+        &self,
+        name: &Name,
+        attempt: impl Fn() -> rustix::io::Result<T>,
+    ) -> rustix::io::Result<T> {
+        match attempt() {
+            Err(Errno::NOENT | Errno::STALE) if self.nfs => {
+                let path = name.as_str();
+                for (end, _) in path.match_indices('/') {
+                    let _ = fs::statx(
+                        &self.state,
+                        &path[..end],
+                        AtFlags::STATX_FORCE_SYNC,
+                        StatxFlags::CTIME,
+                    );
+                }
+                attempt()
+            }
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The shared directory: the operations that the protocol asks for, and their real implementation.
+
+mod cards;
+mod disk;
+mod identity;
+mod moving;
+mod op;
+mod root;
+
+pub use cards::Card;
+pub use identity::birth_of;
+pub use op::{Anchor, Op, Output, Stat};
+pub use root::{Backing, fd_path, random_bytes};

@@ -1,0 +1,145 @@
+//! A frame: one decision about a file, with all that another rank needs to finish it.
+
+use serde::{Deserialize, Serialize};
+
+use super::envelope::Enveloped;
+use crate::{Epoch, FileId, RankId, Stamp, StreamId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Frame {
+    /// The file once the work is finished.
+    pub state: State,
+    /// The rank that decided the epoch before.
+    pub parent: RankId,
+    pub work: Work,
+    /// The entries that this epoch adds to the index.
+    pub index: Option<Block>,
+    /// The ranks that may change the main file for this epoch.
+    pub writers: Vec<RankId>,
+}
+
+impl Enveloped for Frame {
+    const MAGIC: [u8; 4] = *b"PLFR";
+    const NAME: &str = "frame";
+}
+
+/// What is known of a file after an epoch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub id: FileId,
+    pub epoch: Epoch,
+    pub inode: u64,
+    pub birth: Birth,
+    /// Where the file was last seen, from the top of the backing.
+    pub path: Vec<u8>,
+    /// Present while the file has an owner, members or unconfirmed writers.
+    pub pin: Option<Pin>,
+    pub len: u64,
+    pub index_len: u64,
+    /// Whether the index describes any byte that is still in the file.
+    pub indexed: bool,
+    pub members: Vec<Member>,
+    pub unconfirmed: Vec<Unconfirmed>,
+    /// The latest truncations and overwrites, so that none is made twice.
+    pub edits: Vec<EditId>,
+}
+
+/// What tells a file from a later one with the same inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Birth {
+    Unknown,
+    /// The inode's creation time, in nanoseconds.
+    Time(i64),
+    /// A checksum of the `name_to_handle_at` handle.
+    Handle(u32),
+}
+
+impl Birth {
+    /// Clients of one backing may learn different kinds of birth, and those prove nothing.
+    pub fn contradicts(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Time(a), Self::Time(b)) => a != b,
+            (Self::Handle(a), Self::Handle(b)) => a != b,
+            _ => false,
+        }
+    }
+}
+
+/// A hard link to the main file from its state directory. Ranks reach the file only through it, so
+/// renames do not matter and its inode number cannot be reused. The name never recurs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pin {
+    pub inode: u64,
+    /// The epoch that the link was made for. No later epoch takes it up.
+    pub epoch: Epoch,
+    pub nonce: u64,
+}
+
+/// A registered stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub stream: StreamId,
+    /// The rank that has the stream's journal: its own, or the one that recovered it.
+    pub holder: RankId,
+    /// The position up to which the stream is merged.
+    pub mark: u64,
+    /// Other records were merged while the holder was out of reach.
+    pub missed: bool,
+    /// The file was truncated at this moment, while the holder was out of reach.
+    pub voided: Option<Moment>,
+}
+
+impl Member {
+    pub fn new(stream: StreamId) -> Self {
+        Self { stream, holder: stream.rank, mark: 0, missed: false, voided: None }
+    }
+}
+
+/// A time on a named rank's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub clock: RankId,
+    pub stamp: Stamp,
+}
+
+/// A rank that may still change the main file for `epoch` or an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unconfirmed {
+    pub rank: RankId,
+    pub epoch: Epoch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EditId(pub u64);
+
+/// What an epoch does to the main file. Doing it again changes nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    None,
+    /// Blocks in order, from the old end of the file to the new one.
+    Append(Vec<Block>),
+    Overwrite(Block),
+    /// Set the length to that of the state.
+    Truncate,
+    /// Put the state's fresh inode in the place of `old`, where unconfirmed writers can do no harm.
+    Move {
+        old: Pin,
+    },
+}
+
+/// Staged bytes and their place in the main file or the index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub offset: u64,
+    pub len: u32,
+    pub crc: u32,
+    /// The stage log that holds the bytes, and where.
+    pub stager: RankId,
+    pub staged_at: u64,
+}
+
+impl Block {
+    pub fn matches(&self, bytes: &[u8]) -> bool {
+        bytes.len() == self.len as usize && crc32fast::hash(bytes) == self.crc
+    }
+}

@@ -1,0 +1,146 @@
+//! The entries of a file's index, which say who wrote which bytes, and when.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Writer;
+use super::envelope::Enveloped;
+use super::frame::State;
+use crate::{Epoch, Error, RankId, Result};
+
+/// An index is a run of these, each in its own envelope. Bytes of the main file that no batch covers
+/// were not appended through plaitfs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry {
+    Batch(Batch),
+    /// The file was cut to this length: earlier batches no longer describe anything past it.
+    Truncate {
+        len: u64,
+    },
+    /// These bytes were replaced by a positional write.
+    Overwrite {
+        offset: u64,
+        len: u64,
+    },
+    /// The state of a file that has no owner. Its `index_len` is the offset of this entry.
+    Snapshot(State),
+}
+
+impl Enveloped for Entry {
+    const MAGIC: [u8; 4] = *b"PLIX";
+    const NAME: &str = "index entry";
+}
+
+/// The records of one epoch, which lie end to end in the main file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub summary: Summary,
+    pub origins: Vec<Origin>,
+    pub authors: Vec<Author>,
+    packed: Bytes,
+}
+
+/// The start of a batch, which is enough to seek by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub epoch: Epoch,
+    pub offset: u64,
+    pub len: u64,
+    pub records: u64,
+    /// The times of the first and last records, in nanoseconds since 1970 on the owner's wall clock.
+    pub first_time: i64,
+    pub last_time: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub rank: RankId,
+    pub host: String,
+}
+
+/// What many records of a batch have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Author {
+    /// A position in the batch's `origins`.
+    pub origin: u32,
+    pub writer: Writer,
+    pub late: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// A position in the batch's `authors`.
+    pub author: u32,
+    pub time: i64,
+    pub offset: u64,
+    pub len: u64,
+    pub crc: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Packed {
+    author: u32,
+    since_previous: u64,
+    len: u64,
+    #[serde(with = "postcard::fixint::le")]
+    crc: u32,
+}
+
+impl Batch {
+    /// The records in file order. A batch whose parts disagree yields an error, and ends there.
+    pub fn records(&self) -> impl Iterator<Item = Result<Record>> + '_ {
+        let mut rest = &self.packed[..];
+        let (mut time, mut offset) = (self.summary.first_time, self.summary.offset);
+        std::iter::from_fn(move || {
+            if rest.is_empty() {
+                return None;
+            }
+            let record = postcard::take_from_bytes::<Packed>(std::mem::take(&mut rest))
+                .ok()
+                .and_then(|(Packed { author, since_previous, len, crc }, after)| {
+                    self.origins.get(self.authors.get(author as usize)?.origin as usize)?;
+                    time = time.checked_add_unsigned(since_previous)?;
+                    let record = Record { author, time, offset, len, crc };
+                    offset = offset.checked_add(len)?;
+                    rest = after;
+                    Some(record)
+                });
+            Some(record.ok_or_else(|| Error::damaged("an index entry has a malformed record")))
+        })
+    }
+}
+
+/// Packs the records of a batch as they are planned.
+pub struct BatchBuilder {
+    summary: Summary,
+    packed: Vec<u8>,
+}
+
+impl BatchBuilder {
+    pub fn new(epoch: Epoch, offset: u64) -> Self {
+        Self { summary: Summary { epoch, offset, ..Summary::default() }, packed: Vec::new() }
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// Adds the next record. A time before the previous record's is raised to it.
+    pub fn push(&mut self, author: u32, time: i64, len: u64, crc: u32) {
+        let summary = &mut self.summary;
+        if summary.records == 0 {
+            (summary.first_time, summary.last_time) = (time, time);
+        }
+        let time = time.max(summary.last_time);
+        let packed = Packed { author, since_previous: time.abs_diff(summary.last_time), len, crc };
+        summary.last_time = time;
+        summary.records += 1;
+        summary.len += len;
+        self.packed =
+            postcard::to_extend(&packed, std::mem::take(&mut self.packed)).expect("a Vec grows");
+    }
+
+    pub fn finish(self, origins: Vec<Origin>, authors: Vec<Author>) -> Batch {
+        Batch { summary: self.summary, origins, authors, packed: self.packed.into() }
+    }
+}

@@ -1,0 +1,73 @@
+//! The names of everything under `.plait/`.
+//!
+//! Names are built from numbers only, so nothing that a peer sends can point outside the directory.
+
+use std::fmt;
+
+use super::listing::Item;
+use crate::{FileKey, RankId};
+
+/// The directory, at the top of the backing, that holds all state.
+pub const STATE_DIR: &str = ".plait";
+
+pub const FILES: &str = "files";
+pub const LOST: &str = "lost+found";
+pub const PEERS: &str = "peers";
+pub const STAGE: &str = "stage";
+pub const TEMP: &str = "tmp";
+
+/// A path below `.plait/`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(String);
+
+impl Name {
+    /// One of the fixed names at the top.
+    pub fn top(name: &'static str) -> Self {
+        Self(name.to_owned())
+    }
+
+    pub fn card(rank: RankId) -> Self {
+        Self(format!("{PEERS}/{rank}"))
+    }
+
+    pub fn stage(rank: RankId) -> Self {
+        Self(format!("{STAGE}/{rank}"))
+    }
+
+    pub fn state(key: FileKey) -> Self {
+        Self(format!("{FILES}/{}", key.0))
+    }
+
+    pub fn item(key: FileKey, item: Item) -> Self {
+        Self::state(key).join(item)
+    }
+
+    /// Something that `rank` prepares, and then renames into place.
+    pub fn temp(rank: RankId, nonce: u64) -> Self {
+        Self(format!("{TEMP}/{rank}.{nonce:x}"))
+    }
+
+    /// A file in `lost+found` for bytes of the file at `path`. `detail` tells it from others.
+    pub fn lost(path: &[u8], detail: fmt::Arguments<'_>) -> Self {
+        let plain = |byte: &u8| {
+            if byte.is_ascii_alphanumeric() || b".-_".contains(byte) { *byte as char } else { '_' }
+        };
+        let tail: String = path[path.len().saturating_sub(120)..].iter().map(plain).collect();
+        Self(format!("{LOST}/{}.{detail}", tail.trim_start_matches(['.', '-'])))
+    }
+
+    /// An entry of this directory.
+    pub fn join(&self, entry: impl fmt::Display) -> Self {
+        Self(format!("{}/{entry}", self.0))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{STATE_DIR}/{}", self.0)
+    }
+}

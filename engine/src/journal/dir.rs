@@ -1,0 +1,239 @@
+//! The journal's directory: private, locked, bound to one backing, and holding the mapped segments.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use memmap2::MmapMut;
+use rustix::fs::{FallocateFlags, IFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::{Damage, Geometry, Host, Journal, Memory, Storage};
+use crate::backing::Backing;
+use crate::format::VERSION;
+use crate::format::envelope::too_new;
+use crate::{BackingId, Context, Error, RankId, Result, Stamp};
+
+const BINDING: &str = "journal.json";
+const LOCK: &str = "lock";
+const SEGMENT: &str = "segment.";
+
+#[derive(Serialize, Deserialize)]
+struct Binding {
+    version: u16,
+    backing: BackingId,
+    /// For error messages only: the backing may have other paths.
+    backing_path: String,
+    /// The incarnations whose records may be here, and whose cards still stand.
+    ranks: Vec<RankId>,
+}
+
+/// What a journal directory on this host says about a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// A daemon has it locked.
+    InUse,
+    /// The rank is dead, and its journal waits to be recovered.
+    Abandoned,
+    /// The rank's journal is no longer there.
+    Wiped,
+}
+
+pub struct JournalDir {
+    path: PathBuf,
+    binding: Binding,
+    _lock: File,
+}
+
+impl JournalDir {
+    /// Creates the directory if need be, and locks it.
+    pub fn lock(path: &Path, backing: &Backing) -> Result<Self> {
+        let doing = || format!("cannot use the journal directory {path:?}");
+        DirBuilder::new().recursive(true).mode(0o700).create(path).context(doing)?;
+        let path = fs::canonicalize(path).context(doing)?;
+        let (owner, user) =
+            (fs::metadata(&path).context(doing)?.uid(), rustix::process::geteuid().as_raw());
+        if owner != user {
+            let message = format!(
+                "journal {path:?} belongs to user id {owner}, not {user}; pass another --journal-dir"
+            );
+            return Err(Error::new(Errno::ACCESS, message));
+        }
+        if !path.join(LOCK).exists() && fs::read_dir(&path).context(doing)?.next().is_some() {
+            let message =
+                format!("{path:?} is not empty and is not a journal; pass another --journal-dir");
+            return Err(Error::new(Errno::NOTEMPTY, message));
+        }
+        let mut lock = private().create(true).open(path.join(LOCK)).context(doing)?;
+        if lock.try_lock().is_err() {
+            let pid = fs::read_to_string(path.join(LOCK)).unwrap_or_default();
+            let message = format!(
+                "journal {path:?} is in use by process {}; pass another --journal-dir",
+                pid.trim()
+            );
+            return Err(Error::new(Errno::BUSY, message));
+        }
+        lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id())).context(doing)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).context(doing)?;
+
+        let backing_path = backing.path().to_string_lossy().into_owned();
+        let binding = match read_binding(&path)? {
+            Some(binding) if binding.backing != backing.id() => {
+                let message = format!(
+                    "journal {path:?} belongs to another backing, last seen at {:?}; pass another --journal-dir",
+                    binding.backing_path
+                );
+                return Err(Error::new(Errno::INVAL, message));
+            }
+            Some(binding) => Binding { backing_path, ..binding },
+            None => {
+                Binding { version: VERSION, backing: backing.id(), backing_path, ranks: Vec::new() }
+            }
+        };
+        Ok(Self { path, binding, _lock: lock })
+    }
+
+    /// Whether `path` holds a journal at all.
+    pub fn exists(path: &Path) -> bool {
+        path.join(BINDING).exists()
+    }
+
+    pub fn occupancy(path: &Path, rank: RankId) -> Result<Occupancy> {
+        if read_binding(path)?.is_none_or(|binding| !binding.ranks.contains(&rank)) {
+            return Ok(Occupancy::Wiped);
+        }
+        let unlocked = File::open(path.join(LOCK))?.try_lock_shared().is_ok();
+        Ok(if unlocked { Occupancy::Abandoned } else { Occupancy::InUse })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn ranks(&self) -> &[RankId] {
+        &self.binding.ranks
+    }
+
+    pub fn set_ranks(&mut self, ranks: Vec<RankId>) -> Result<()> {
+        self.binding.ranks = ranks;
+        let (temp, file) = (self.path.join("journal.new"), self.path.join(BINDING));
+        let written = (|| {
+            let mut new = private().create(true).truncate(true).open(&temp)?;
+            new.write_all(&serde_json::to_vec(&self.binding)?)?;
+            new.sync_data()?;
+            fs::rename(&temp, &file)
+        })();
+        written.context(|| format!("cannot write {file:?}"))
+    }
+
+    /// Maps the journal for `rank`. A damaged segment is also copied aside, for inspection.
+    pub fn open(&self, max_size: u64, rank: RankId, host: Host) -> Result<(Journal, Vec<Damage>)> {
+        let storage = Files(self.path.clone());
+        let mut segments = Vec::new();
+        for number in self.segment_numbers()? {
+            let path = storage.path(number);
+            let memory = private()
+                .open(&path)
+                .and_then(|file| map(&file))
+                .context(|| format!("cannot map {path:?}"))?;
+            segments.push((number, memory));
+        }
+        let geometry = Geometry::for_size(max_size);
+        let (journal, damage) = Journal::open(
+            Box::new(storage.clone()),
+            geometry,
+            segments,
+            (rank, host, Stamp::now()),
+        )?;
+        for found in damage.chunk_by(|a, b| a.segment == b.segment) {
+            let copy = self.path.join(format!("damaged.{rank}.{}", found[0].segment));
+            fs::copy(storage.path(found[0].segment), &copy)
+                .context(|| format!("cannot save {copy:?}"))?;
+        }
+        journal.trim();
+        Ok((journal, damage))
+    }
+
+    /// Removes a journal that is wholly merged, which leaves the directory free for any backing.
+    pub fn clear(&self) -> Result<()> {
+        for number in self.segment_numbers()? {
+            Files(self.path.clone()).remove(number);
+        }
+        fs::remove_file(self.path.join(BINDING))
+            .context(|| format!("cannot clear the journal {:?}", self.path))
+    }
+
+    fn segment_numbers(&self) -> Result<Vec<u32>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.path)
+            .context(|| format!("cannot list the journal {:?}", self.path))?
+        {
+            let name = entry?.file_name();
+            numbers.extend(
+                name.to_str().and_then(|name| name.strip_prefix(SEGMENT)?.parse::<u32>().ok()),
+            );
+        }
+        Ok(numbers)
+    }
+}
+
+fn read_binding(dir: &Path) -> Result<Option<Binding>> {
+    let file = dir.join(BINDING);
+    let text = match fs::read(&file) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        text => text.context(|| format!("cannot read {file:?}"))?,
+    };
+    let binding: Binding = serde_json::from_slice(&text)
+        .map_err(|error| Error::damaged(format!("{file:?} is damaged: {error}")))?;
+    if binding.version > VERSION {
+        return Err(too_new(format_args!("journal {dir:?} (format version {})", binding.version)));
+    }
+    Ok(Some(binding))
+}
+
+fn private() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+fn map(file: &File) -> std::io::Result<Memory> {
+    // SAFETY: the directory is private and locked, so nothing else changes or shortens the file.
+    Ok(Box::new(unsafe { MmapMut::map_mut(file) }?))
+}
+
+#[derive(Clone)]
+struct Files(PathBuf);
+
+impl Files {
+    fn path(&self, number: u32) -> PathBuf {
+        self.0.join(format!("{SEGMENT}{number}"))
+    }
+}
+
+impl Storage for Files {
+    /// Claims the blocks now: a store to a mapped page that has none is a SIGBUS on a full disk.
+    fn create(&mut self, number: u32, len: usize) -> Result<Memory> {
+        let path = self.path(number);
+        let created = private().create(true).truncate(true).open(&path).and_then(|file| {
+            // Btrfs would need a new block each time that a page is written again. Others lack the flag.
+            let _ = rustix::fs::ioctl_getflags(&file)
+                .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
+            match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64) {
+                Err(Errno::OPNOTSUPP) => file.write_all_at(&vec![0; len], 0)?,
+                allocated => allocated?,
+            }
+            map(&file)
+        });
+        created
+            .inspect_err(|_| self.remove(number))
+            .context(|| format!("cannot extend the journal {:?}", self.0))
+    }
+
+    fn remove(&mut self, number: u32) {
+        // One that stays behind holds only spent parts.
+        let _ = fs::remove_file(self.path(number));
+    }
+}

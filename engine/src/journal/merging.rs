@@ -1,0 +1,241 @@
+//! The protocol's side of the journal. Long jobs let go of the lock often, so writers do not wait.
+
+use std::ops::Range;
+
+use rustix::io::Errno;
+
+use super::stream::Stream;
+use super::{Host, Journal, RecordInfo, StreamInfo};
+use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
+
+const ENTRIES_PER_LOCK: usize = 2048;
+const BYTES_PER_LOCK: u64 = 256 << 10;
+
+/// How a stream stands.
+#[derive(Clone, Debug)]
+pub(crate) struct Backlog {
+    /// Bytes that can be merged now, and those plus the ones of a call that has yet to return.
+    pub sealed: u64,
+    pub pending: u64,
+    pub end: u64,
+    pub merged: u64,
+    pub in_use: bool,
+    pub opens: u64,
+    /// The journal needs room, or is being shut.
+    pub pressed: bool,
+}
+
+/// A run of a stream's records that lie end to end.
+#[derive(Default)]
+pub(crate) struct Run {
+    pub from: u64,
+    pub records: Vec<RecordInfo>,
+    /// The stamp of the first record that a limit left out.
+    pub more: Option<Stamp>,
+}
+
+impl Journal {
+    pub(crate) fn host(&self) -> Host {
+        self.inner.lock().host.clone()
+    }
+
+    /// Starts a stream, with one handle. New handles get it once it is [`Journal::publish`]ed.
+    pub(crate) fn start_stream(
+        &self,
+        rank: RankId,
+        key: FileKey,
+        file: FileId,
+        path: &[u8],
+    ) -> StreamInfo {
+        let mut inner = self.inner.lock();
+        let id = StreamId { rank, serial: inner.next_serial };
+        inner.next_serial += 1;
+        let info = StreamInfo { id, key, file, path: path.to_vec(), host: inner.host.clone() };
+        let mut stream = Stream::new(info.clone());
+        stream.take_handle();
+        inner.streams.insert(id.serial, stream);
+        info
+    }
+
+    pub(crate) fn publish(&self, key: FileKey, id: StreamId) {
+        self.inner.lock().open.insert(key, id.serial);
+    }
+
+    /// Takes a handle on the stream that this rank has for a file, however far behind it is.
+    pub(crate) fn rejoin(&self, key: FileKey, file: FileId) -> Option<StreamId> {
+        self.inner.lock().open_stream(key, file).map(Stream::take_handle)
+    }
+
+    pub(crate) fn streams(&self) -> Vec<StreamInfo> {
+        self.inner.lock().streams.values().map(|stream| stream.info.clone()).collect()
+    }
+
+    pub(crate) fn take_woken(&self) -> impl Iterator<Item = (FileKey, StreamId)> + use<> {
+        std::mem::take(&mut self.inner.lock().woken).into_iter()
+    }
+
+    pub(crate) fn backlog(&self, id: StreamId) -> Option<Backlog> {
+        let mut inner = self.inner.lock();
+        let (shut, pressed) =
+            (inner.shut, inner.shut || inner.log.is_filling() || inner.log.storage_error.is_some());
+        inner.with(id, |stream, log| {
+            stream.end_call_if_returned(log);
+            let (end, merged, opens) = (stream.end, stream.merged, stream.opens);
+            Backlog {
+                sealed: stream.sealed(),
+                pending: stream.pending(),
+                end,
+                merged,
+                in_use: stream.handles > 0 && !shut,
+                opens,
+                pressed,
+            }
+        })
+    }
+
+    /// Asks for one wake-up: when so many bytes are pending, or, if `on_close`, when no handle is left.
+    pub(crate) fn watch(&self, id: StreamId, pending: u64, on_close: bool) {
+        self.inner.lock().with(id, |stream, _| {
+            (stream.wake_at, stream.wake_on_close) = (Some(pending), on_close)
+        });
+    }
+
+    pub(crate) fn set_error(&self, id: StreamId, error: Option<Error>) {
+        self.inner.lock().with(id, |stream, _| stream.error = error);
+        self.room.notify_all();
+    }
+
+    /// The position after the records stamped up to `until`. With `seal_held`, drafts count too.
+    pub(crate) fn cut(
+        &self,
+        id: StreamId,
+        mark: u64,
+        until: Stamp,
+        seal_held: bool,
+    ) -> Option<u64> {
+        self.inner.lock().with(id, |stream, log| {
+            stream.end_call_if_returned(log);
+            stream.seal_recovered(log, mark);
+            if seal_held {
+                stream.seal_drafts(log, until, |_| true);
+            }
+            stream.position_at(log, until)
+        })
+    }
+
+    /// Describes the records from `from` up to `to`, as far as the limits allow and damage left no gap.
+    pub(crate) fn describe(
+        &self,
+        id: StreamId,
+        from: u64,
+        to: u64,
+        max_records: usize,
+        max_bytes: u64,
+    ) -> Run {
+        let mut run = Run { from, ..Run::default() };
+        let mut next = from;
+        loop {
+            let paused = self.inner.lock().with(id, |stream, log| {
+                for (count, (position, record)) in stream.records(log, next).enumerate() {
+                    if position >= to {
+                        break;
+                    }
+                    if run.records.is_empty() {
+                        (run.from, next) = (position, position);
+                    }
+                    if position != next
+                        || run.records.len() >= max_records
+                        || next - run.from >= max_bytes
+                    {
+                        run.more = Some(record.stamp);
+                        break;
+                    }
+                    run.records.push(record);
+                    next += record.len;
+                    if count == ENTRIES_PER_LOCK {
+                        return true;
+                    }
+                }
+                false
+            });
+            if paused != Some(true) {
+                return run;
+            }
+        }
+    }
+
+    pub(crate) fn spans(&self, id: StreamId, from: u64, to: u64) -> Vec<Range<u64>> {
+        self.inner.lock().with(id, |stream, log| stream.spans(log, from, to)).unwrap_or_default()
+    }
+
+    pub(crate) fn read(&self, id: StreamId, from: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            let (before, at) = (bytes.len(), from.saturating_add(bytes.len() as u64));
+            let to = at.saturating_add(BYTES_PER_LOCK.min((len - before) as u64));
+            self.inner.lock().with(id, |stream, log| stream.read(log, at, to, &mut bytes));
+            if bytes.len() == before {
+                return Err(Error::new(Errno::AGAIN, "the records were merged meanwhile"));
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// An epoch has finished with the stream merged up to `mark`, and the file `file_len` long.
+    pub(crate) fn advance(&self, id: StreamId, mark: u64, file_len: u64, current: Option<Epoch>) {
+        self.inner.lock().with(id, |stream, log| {
+            stream.seal_recovered(log, mark);
+            (stream.merged, stream.file_len, stream.current) =
+                (stream.merged.max(mark), file_len, current);
+        });
+        self.release(id, mark);
+    }
+
+    /// Frees the records before `to`.
+    pub(crate) fn release(&self, id: StreamId, to: u64) {
+        while self.inner.lock().with(id, |stream, log| stream.release(log, to, ENTRIES_PER_LOCK))
+            == Some(false)
+        {}
+        self.room.notify_all();
+    }
+
+    /// Closes a stream to writers, and makes records of what it holds.
+    pub(crate) fn condemn(&self, id: StreamId, now: Stamp) {
+        self.inner.lock().with(id, |stream, log| {
+            stream.end_call(log);
+            stream.seal_recovered(log, 0);
+            stream.seal_drafts(log, now, |_| true);
+            (stream.condemned, stream.handles) = (true, 0);
+        });
+    }
+
+    /// Forgets a stream, unless it has records or a handle. Says whether it is gone.
+    pub(crate) fn retire(&self, id: StreamId) -> bool {
+        let mut inner = self.inner.lock();
+        let shut = inner.shut;
+        let Some(stream) = inner.stream(id) else { return true };
+        let empty = stream.places.is_empty()
+            && stream.drafts.is_empty()
+            && stream.recovered_drafts.is_empty();
+        if !empty || (stream.handles > 0 && !shut) {
+            return false;
+        }
+        let key = stream.info.key;
+        inner.streams.remove(&id.serial);
+        if inner.open.get(&key) == Some(&id.serial) {
+            inner.open.remove(&key);
+        }
+        true
+    }
+
+    /// Refuses all further appends, and makes records of all that is held.
+    pub(crate) fn shut(&self, now: Stamp) {
+        let inner = &mut *self.inner.lock();
+        inner.shut = true;
+        for stream in inner.streams.values_mut() {
+            stream.end_call(&mut inner.log);
+            stream.seal_drafts(&mut inner.log, now, |_| true);
+        }
+        self.room.notify_all();
+    }
+}

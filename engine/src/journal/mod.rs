@@ -1,0 +1,291 @@
+//! A rank's journal: mapped segments that take appends at once, and keep them until they are merged.
+//!
+//! This file is the writers' side. `merging.rs` is the protocol's side.
+
+mod dir;
+mod entry;
+mod log;
+mod merging;
+mod records;
+mod recover;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::io::Errno;
+
+pub use self::dir::{JournalDir, Occupancy};
+pub use self::log::{Geometry, HeapStorage, Memory, Storage};
+use self::log::{Log, MAX_ENTRIES};
+pub use self::records::{Append, Call, MAX_HELD_LINE, MAX_WRITE, Sequel, Source};
+pub use self::recover::Damage;
+use self::stream::Stream;
+pub use self::stream::{Host, RecordInfo, StreamInfo};
+use crate::format::listing::Head;
+use crate::{Error, FileId, FileKey, Stamp, StreamId};
+
+/// Why an append was not taken. Nothing of it is in the journal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Merging will make room: wait, and try again.
+    Full,
+    /// The stream has ended, because its file's state was removed: open another.
+    Stale,
+    /// Call [`Journal::abandon`], and give the writer this error.
+    Failed(Error),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub used_bytes: u64,
+    pub max_bytes: u64,
+    /// Appended and not yet merged, held bytes included.
+    pub backlog_bytes: u64,
+    pub streams: usize,
+    pub appended_records: u64,
+    pub appended_bytes: u64,
+}
+
+pub struct Journal {
+    inner: Mutex<Inner>,
+    room: Condvar,
+}
+
+struct Inner {
+    log: Log,
+    host: Host,
+    /// By serial, which no other stream in any of the segments has.
+    streams: BTreeMap<u64, Stream>,
+    next_serial: u64,
+    /// The stream that a new handle on each file gets.
+    open: BTreeMap<FileKey, u64>,
+    shut: bool,
+    woken: BTreeSet<(FileKey, StreamId)>,
+    waker: Box<dyn Fn() + Send>,
+    appended: (u64, u64),
+}
+
+impl Journal {
+    /// `waker` is called, under the journal's lock, when the protocol is due an `Event::Journal`.
+    pub fn set_waker(&self, waker: impl Fn() + Send + 'static) {
+        self.inner.lock().waker = Box::new(waker);
+    }
+
+    /// Takes a handle on the stream that this rank already has for a file, provided that the rank has
+    /// missed nothing that `head` shows to be finished. `len` is the file's visible length.
+    pub fn reopen(&self, key: FileKey, head: &Head, len: u64) -> Option<StreamId> {
+        let finished = head.epoch.0.saturating_sub(u64::from(!head.is_finished()));
+        let mut inner = self.inner.lock();
+        let stream = inner.open_stream(key, head.id)?;
+        stream.current.filter(|current| current.0 >= finished)?;
+        // Nothing forbids a change from outside while the file is closed and merged.
+        if stream.handles == 0 && stream.places.is_empty() {
+            stream.file_len = len;
+        }
+        Some(stream.take_handle())
+    }
+
+    pub fn append(&self, id: StreamId, append: &mut Append<'_>) -> Result<(), Refusal> {
+        let mut inner = self.inner.lock();
+        if inner.shut {
+            return Err(Refusal::Failed(Error::new(Errno::SHUTDOWN, "the mount is shutting down")));
+        }
+        if inner.stream(id).is_none_or(|stream| stream.condemned) {
+            return Err(Refusal::Stale);
+        }
+        if append.bytes.is_empty() {
+            return Ok(());
+        }
+        let outcome = inner.append(id.serial, append);
+        if outcome.is_ok() {
+            inner.appended.0 += u64::from(!append.continues);
+            inner.appended.1 += append.bytes.len() as u64;
+        }
+        inner.wake_if_due(id);
+        outcome
+    }
+
+    /// Gives up on an append, and drops what came before it in the same record.
+    pub fn abandon(&self, id: StreamId, append: &Append<'_>, error: &Error) {
+        self.inner.lock().with(id, |stream, log| stream.abandon(log, append, error));
+    }
+
+    pub fn wait_for_room(&self, limit: Duration) {
+        self.room.wait_for(&mut self.inner.lock(), limit);
+    }
+
+    /// A process has closed a descriptor: what it left unfinished becomes a record. Fails if its record
+    /// had to be dropped.
+    pub fn flush(&self, id: StreamId, source: Source, now: Stamp) -> Result<(), Error> {
+        let refused = self.inner.lock().with(id, |stream, log| {
+            if stream.drafts.contains_key(&source) {
+                stream.seal_drafts(log, now, |other| other == source);
+            }
+            stream.refused.remove(&source)
+        });
+        refused.flatten().map_or(Ok(()), Err)
+    }
+
+    /// Makes records of all that is held for one handle, and says whether the stream has any to merge.
+    pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) -> bool {
+        let pending = self.inner.lock().with(id, |stream, log| {
+            stream.seal_drafts(log, now, |source| source.handle == handle);
+            stream.pending() > 0
+        });
+        pending.unwrap_or(false)
+    }
+
+    /// Gives back a handle from [`Journal::reopen`] or `Command::Open`.
+    pub fn close(&self, id: StreamId, handle: u64, now: Stamp) {
+        self.inner.lock().with(id, |stream, log| {
+            if stream.open_call.as_ref().is_some_and(|open| open.source.handle == handle) {
+                stream.end_call(log);
+            }
+            stream.seal_drafts(log, now, |source| source.handle == handle);
+            stream.refused.retain(|source, _| source.handle != handle);
+            stream.handles = stream.handles.saturating_sub(1);
+        });
+    }
+
+    /// The length that a file will reach once this rank's records are merged, if it has any.
+    pub fn promised_len(&self, key: FileKey) -> Option<u64> {
+        let inner = self.inner.lock();
+        let stream = inner.streams.get(inner.open.get(&key)?)?;
+        let unmerged = stream.end - stream.merged.min(stream.end) + stream.held_bytes;
+        (unmerged > 0).then_some(stream.file_len + unmerged)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let inner = self.inner.lock();
+        Usage {
+            used_bytes: inner.log.live_bytes,
+            max_bytes: inner.log.geometry.capacity(),
+            backlog_bytes: inner
+                .streams
+                .values()
+                .map(|stream| stream.sealed() + stream.held_bytes)
+                .sum(),
+            streams: inner.streams.len(),
+            appended_records: inner.appended.0,
+            appended_bytes: inner.appended.1,
+        }
+    }
+
+    /// Frees the segments that a burst left spare.
+    pub fn trim(&self) {
+        self.inner.lock().log.trim();
+    }
+
+    /// What a crash at this moment would leave.
+    pub fn copy_segments(&self) -> Vec<(u32, Vec<u8>)> {
+        self.inner.lock().log.segments().map(|(number, bytes)| (number, bytes.to_vec())).collect()
+    }
+}
+
+impl Stream {
+    fn take_handle(&mut self) -> StreamId {
+        self.handles += 1;
+        self.opens += 1;
+        self.info.id
+    }
+}
+
+impl Inner {
+    fn stream(&mut self, id: StreamId) -> Option<&mut Stream> {
+        self.streams.get_mut(&id.serial).filter(|stream| stream.info.id == id)
+    }
+
+    fn open_stream(&mut self, key: FileKey, file: FileId) -> Option<&mut Stream> {
+        let stream = self.streams.get_mut(self.open.get(&key)?)?;
+        (stream.info.file == file && !stream.condemned).then_some(stream)
+    }
+
+    fn stream_and_log(&mut self, serial: u64) -> (&mut Stream, &mut Log) {
+        (
+            self.streams.get_mut(&serial).expect("the stream was found under this lock"),
+            &mut self.log,
+        )
+    }
+
+    /// Changes a stream, if it still exists, and wakes the protocol if that gives it work.
+    fn with<T>(
+        &mut self,
+        id: StreamId,
+        change: impl FnOnce(&mut Stream, &mut Log) -> T,
+    ) -> Option<T> {
+        self.stream(id)?;
+        let (stream, log) = self.stream_and_log(id.serial);
+        let outcome = change(stream, log);
+        self.wake_if_due(id);
+        Some(outcome)
+    }
+
+    fn wake_if_due(&mut self, id: StreamId) {
+        let (stream, _) = self.stream_and_log(id.serial);
+        if stream.wake_at.is_some_and(|bytes| stream.pending() >= bytes)
+            || (stream.wake_on_close && stream.handles == 0)
+        {
+            (stream.wake_at, stream.wake_on_close) = (None, false);
+            let key = stream.info.key;
+            self.woken.insert((key, id));
+            (self.waker)();
+        }
+    }
+
+    /// Sees to it that a part of a stream fits in the segment being filled.
+    fn make_room(&mut self, serial: u64, len: usize) -> Result<(), Refusal> {
+        let fits = |inner: &mut Self| {
+            let (stream, log) = inner.stream_and_log(serial);
+            stream.room_needed(log, len) <= log.room()
+        };
+        if self.log.live_entries < MAX_ENTRIES && fits(self) {
+            return Ok(());
+        }
+        let turned =
+            self.log.live_entries < MAX_ENTRIES && (self.log.turn_over(false) || self.gather());
+        let fitted = turned && fits(self);
+        let waiting = || self.streams.values().filter(|stream| !stream.places.is_empty());
+        if !fitted || self.log.is_filling() {
+            self.woken.extend(waiting().map(|stream| (stream.info.key, stream.info.id)));
+            (self.waker)();
+        }
+        if fitted {
+            return Ok(());
+        }
+        let mergeable =
+            |stream: &Stream| stream.info.id.serial != serial || !stream.places.is_empty();
+        if self
+            .streams
+            .values()
+            .any(|stream| stream.pending() > 0 && stream.error.is_none() && mergeable(stream))
+        {
+            return Err(Refusal::Full);
+        }
+        let cause = waiting()
+            .find_map(|stream| stream.error.clone())
+            .or_else(|| self.log.storage_error.clone());
+        let unfinished = || {
+            Error::new(
+                Errno::FBIG,
+                "the journal is full of unfinished records; raise journal.max_size",
+            )
+        };
+        Err(Refusal::Failed(cause.unwrap_or_else(unfinished)))
+    }
+
+    /// Frees a segment that only a few parts keep, such as held lines or those of a file that cannot be
+    /// merged, by copying them to the reserved segment.
+    fn gather(&mut self) -> bool {
+        let Some(sparse) = self.log.sparsest().filter(|_| self.log.turn_over(true)) else {
+            return false;
+        };
+        for stream in self.streams.values_mut() {
+            stream.evacuate(&mut self.log, sparse);
+        }
+        true
+    }
+}

@@ -1,0 +1,318 @@
+//! Turns writes into records, by the file's rule.
+//!
+//! Bytes that are not yet a whole record are *held* in a draft: they are in the journal, so they survive
+//! the daemon, but they have no place in the stream, so they hold up no other writer.
+
+use plaitfs_config::Records;
+use rustix::io::Errno;
+
+use super::entry::{Header, Kind};
+use super::log::{Location, Log};
+use super::stream::{Place, Stream};
+use super::{Inner, Refusal};
+use crate::format::Writer;
+use crate::{Error, Stamp};
+
+/// The longest `write` that is kept whole.
+pub const MAX_WRITE: u64 = 256 << 20;
+
+/// A partial line longer than this is merged as it is.
+pub const MAX_HELD_LINE: u64 = 1 << 20;
+
+/// One process writing through one open file. Each has its own draft.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub handle: u64,
+    pub process: u64,
+}
+
+/// A system call that the kernel may deliver in several pieces.
+pub trait Call: Send {
+    fn has_returned(&self) -> bool;
+}
+
+/// Whether more pieces of the same call may follow this one.
+pub enum Sequel {
+    None,
+    Possible(Box<dyn Call>),
+    /// The piece has the greatest size that the kernel sends.
+    Likely(Box<dyn Call>),
+}
+
+pub struct Append<'a> {
+    pub source: Source,
+    pub writer: Writer,
+    pub records: Records,
+    pub stamp: Stamp,
+    pub bytes: &'a [u8],
+    /// The previous piece from this source belongs to the same call.
+    pub continues: bool,
+    /// Taken when the append succeeds.
+    pub sequel: Sequel,
+}
+
+impl<'a> Append<'a> {
+    /// A whole `write` call, which is one record.
+    pub fn whole(writer: Writer, stamp: Stamp, bytes: &'a [u8]) -> Self {
+        let source = Source::default();
+        Self {
+            source,
+            writer,
+            records: Records::Writes,
+            stamp,
+            bytes,
+            continues: false,
+            sequel: Sequel::None,
+        }
+    }
+}
+
+pub struct Draft {
+    number: u32,
+    parts_made: u64,
+    pub parts: Vec<Location>,
+    len: u64,
+    /// How many parts, and bytes, make a record once the call that brought them has returned.
+    ready: (usize, u64),
+    /// The number of parts from before the latest call, and the bytes that it has brought.
+    before_call: usize,
+    call_len: u64,
+    stamp: Stamp,
+}
+
+impl Draft {
+    pub fn ready_bytes(&self) -> u64 {
+        self.ready.1
+    }
+}
+
+/// The latest call, if it may not have returned. The kernel lets one call at a time append to a file.
+pub struct OpenCall {
+    pub source: Source,
+    call: Box<dyn Call>,
+}
+
+impl Inner {
+    pub(super) fn append(&mut self, serial: u64, append: &mut Append<'_>) -> Result<(), Refusal> {
+        let (stream, log) = self.stream_and_log(serial);
+        if let Some(error) = stream.refused.get(&append.source).cloned() {
+            // The rest of a `close` record would be a fragment; after any other, the writer starts afresh.
+            if append.records != Records::Close {
+                stream.refused.remove(&append.source);
+            }
+            return Err(Refusal::Failed(error));
+        }
+        let continues = append.continues
+            && stream.open_call.as_ref().is_some_and(|open| open.source == append.source);
+        if !continues {
+            stream.end_call(log);
+        }
+        let whole = stream.whole_records_in(append);
+        let simple = whole == append.bytes.len() && whole <= log.geometry.max_part();
+        if simple
+            && matches!(append.sequel, Sequel::None)
+            && !stream.drafts.contains_key(&append.source)
+        {
+            return self.append_record(serial, append);
+        }
+        self.hold(serial, append, whole, continues)?;
+
+        let (stream, log) = self.stream_and_log(serial);
+        stream.open_call = None;
+        match std::mem::replace(&mut append.sequel, Sequel::None) {
+            Sequel::None => stream.seal_ready(log, append.source),
+            Sequel::Possible(call) | Sequel::Likely(call) => {
+                stream.open_call = Some(OpenCall { source: append.source, call });
+            }
+        }
+        Ok(())
+    }
+
+    fn append_record(&mut self, serial: u64, append: &Append<'_>) -> Result<(), Refusal> {
+        self.make_room(serial, append.bytes.len())?;
+        let (stream, log) = self.stream_and_log(serial);
+        let mut header = Header::new(Kind::Part, serial, append.writer, append.bytes);
+        let seal = stream.next_seal(append.bytes.len(), append.stamp, true, true);
+        header.set_seal(seal);
+        let at = stream.push(log, header, append.bytes);
+        stream.places.push_back(Place { position: seal.position, at });
+        Ok(())
+    }
+
+    /// Adds a piece to its source's draft, all or nothing. Its first `whole` bytes complete a record.
+    fn hold(
+        &mut self,
+        serial: u64,
+        append: &Append<'_>,
+        whole: usize,
+        continues: bool,
+    ) -> Result<(), Refusal> {
+        let (stream, log) = self.stream_and_log(serial);
+        let (max_part, len) = (log.geometry.max_part(), append.bytes.len() as u64);
+        let max_held = log.geometry.capacity() - 2 * log.geometry.segment_len as u64;
+        if !stream.drafts.contains_key(&append.source) {
+            stream.drafts_made = stream.drafts_made.checked_add(1).unwrap_or(1);
+        }
+        let (number, stamp) = (stream.drafts_made, append.stamp);
+        let fresh = Draft {
+            number,
+            parts_made: 0,
+            parts: Vec::new(),
+            len: 0,
+            ready: (0, 0),
+            before_call: 0,
+            call_len: 0,
+            stamp,
+        };
+        let draft = stream.drafts.entry(append.source).or_insert(fresh);
+        if !continues {
+            (draft.before_call, draft.call_len) = (draft.parts.len(), 0);
+        }
+        let (parts_before, mut ready) = (draft.parts.len(), draft.ready);
+        let mut outcome = if draft.call_len + len > MAX_WRITE {
+            Err(too_large("a single write is longer than 256 MiB"))
+        } else if draft.len + len > max_held {
+            Err(too_large("a record is larger than the journal can hold; raise journal.max_size"))
+        } else {
+            Ok(())
+        };
+
+        let kind =
+            if matches!(append.sequel, Sequel::Likely(_)) { Kind::Piece } else { Kind::Part };
+        let (records, rest) = append.bytes.split_at(whole);
+        let parts = records.chunks(max_part).map(|part| (part, true));
+        for (part, completes) in parts.chain(rest.chunks(max_part).map(|part| (part, false))) {
+            outcome = outcome.and_then(|()| self.make_room(serial, part.len()));
+            if outcome.is_err() {
+                break;
+            }
+            let (stream, log) = self.stream_and_log(serial);
+            let draft = stream.draft(append.source);
+            draft.parts_made += 1;
+            let header = Header::new(kind, serial, append.writer, part)
+                .in_draft(draft.number, draft.parts_made);
+            let at = stream.push(log, header, part);
+            stream.held_bytes += part.len() as u64;
+            let draft = stream.draft(append.source);
+            draft.parts.push(at);
+            draft.len += part.len() as u64;
+            if completes
+                || (append.records == Records::Lines && draft.len - ready.1 > MAX_HELD_LINE)
+            {
+                ready = (draft.parts.len(), draft.len);
+            }
+        }
+
+        let (stream, log) = self.stream_and_log(serial);
+        if outcome.is_err() {
+            stream.drop_parts(log, append.source, parts_before);
+            return outcome;
+        }
+        let draft = stream.draft(append.source);
+        (draft.ready, draft.stamp) = (ready, stamp);
+        draft.call_len += len;
+        Ok(())
+    }
+}
+
+fn too_large(message: &str) -> Refusal {
+    Refusal::Failed(Error::new(Errno::FBIG, message))
+}
+
+impl Stream {
+    fn draft(&mut self, source: Source) -> &mut Draft {
+        self.drafts.get_mut(&source).expect("the draft was just made")
+    }
+
+    /// How many of a piece's bytes complete records.
+    fn whole_records_in(&mut self, append: &Append<'_>) -> usize {
+        let bytes = append.bytes;
+        match append.records {
+            Records::Writes => bytes.len(),
+            Records::Close => 0,
+            Records::Lines => {
+                if let Some(newline) = memchr::memrchr(b'\n', bytes).filter(|at| *at > 0) {
+                    self.uses_crlf = bytes[newline - 1] == b'\r';
+                }
+                // A final carriage return is a progress bar's, unless it may be half of a CRLF.
+                let settled =
+                    if self.uses_crlf { bytes.strip_suffix(b"\r").unwrap_or(bytes) } else { bytes };
+                memchr::memrchr2(b'\n', b'\r', settled).map_or(0, |at| at + 1)
+            }
+        }
+    }
+
+    /// Seals what the latest call completed, now that it is known to have returned.
+    pub(super) fn end_call(&mut self, log: &mut Log) {
+        if let Some(open) = self.open_call.take() {
+            self.seal_ready(log, open.source);
+        }
+    }
+
+    pub(super) fn end_call_if_returned(&mut self, log: &mut Log) {
+        if self.open_call.as_ref().is_some_and(|open| open.call.has_returned()) {
+            self.end_call(log);
+        }
+    }
+
+    fn seal_ready(&mut self, log: &mut Log, source: Source) {
+        let Some(mut draft) = self.drafts.remove(&source) else { return };
+        let (count, len) = std::mem::take(&mut draft.ready);
+        self.seal(log, &draft.parts[..count], draft.stamp);
+        self.held_bytes -= len;
+        draft.len -= len;
+        draft.parts.drain(..count);
+        if !draft.parts.is_empty() {
+            self.drafts.insert(source, draft);
+        }
+    }
+
+    /// Seals, as they are, the drafts of the chosen sources, unless one is in the middle of a call.
+    pub(super) fn seal_drafts(
+        &mut self,
+        log: &mut Log,
+        now: Stamp,
+        chosen: impl Fn(Source) -> bool,
+    ) {
+        self.end_call_if_returned(log);
+        let busy = self.open_call.as_ref().map(|open| open.source);
+        let drafts =
+            self.drafts.extract_if(.., |source, _| chosen(*source) && busy != Some(*source));
+        for (_, draft) in drafts.collect::<Vec<_>>() {
+            self.seal(log, &draft.parts, now);
+            self.held_bytes -= draft.len;
+        }
+    }
+
+    /// Takes back the part of a record that was accepted before `error` stopped the rest.
+    pub(super) fn abandon(&mut self, log: &mut Log, append: &Append<'_>, error: &Error) {
+        let source = append.source;
+        let in_call =
+            append.continues && self.open_call.take_if(|open| open.source == source).is_some();
+        let whole_draft = append.records == Records::Close && error.errno() != Errno::INTR;
+        if whole_draft || in_call {
+            let keep = self
+                .drafts
+                .get(&source)
+                .filter(|_| !whole_draft)
+                .map_or(0, |draft| draft.before_call);
+            self.drop_parts(log, source, keep);
+            self.drafts.entry(source).and_modify(|draft| draft.ready = (0, 0));
+            // The kernel reports the earlier pieces as a short write. The error waits for the next call.
+            self.refused.insert(source, error.clone());
+        }
+    }
+
+    fn drop_parts(&mut self, log: &mut Log, source: Source, keep: usize) {
+        let Some(draft) = self.drafts.get_mut(&source) else { return };
+        for at in draft.parts.drain(keep..) {
+            let len = log.header(at).len() as u64;
+            draft.len -= len;
+            self.held_bytes -= len;
+            log.spend(at);
+        }
+        if draft.parts.is_empty() {
+            self.drafts.remove(&source);
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! One stream's unmerged records: where they lie in the log, in stream order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::entry::{Header, Kind, Seal, footprint};
+use super::log::{Location, Log};
+use super::records::{Draft, OpenCall, Source};
+use crate::format::Writer;
+use crate::{Epoch, Error, FileId, FileKey, Stamp, StreamId};
+
+/// What a journal must say of a stream for any rank to merge it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamInfo {
+    pub id: StreamId,
+    pub key: FileKey,
+    pub file: FileId,
+    /// Names the stream's records if they go to `lost+found`.
+    pub path: Vec<u8>,
+    pub host: Host,
+}
+
+/// Where and when a rank runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    /// The kernel's boot id. While it is the same, no store to the journal has been lost.
+    pub boot: String,
+    /// See [`Stamp::wall_offset`].
+    pub wall_offset: i64,
+}
+
+/// A record as the owner needs to know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordInfo {
+    pub stamp: Stamp,
+    pub len: u64,
+    #[serde(with = "postcard::fixint::le")]
+    pub crc: u32,
+    pub writer: Writer,
+}
+
+/// A sealed part.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub position: u64,
+    pub at: Location,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    pub info: StreamInfo,
+    /// `info` as the log stores it, and the log's turn in which it last did.
+    announcement: Vec<u8>,
+    announced: Option<u64>,
+    pub places: VecDeque<Place>,
+    /// The position after the last sealed record.
+    pub end: u64,
+    pub last_stamp: Stamp,
+    /// For a recovered stream: what to add to its stamps, and the latest that they can be.
+    pub rebase: Option<(i64, Stamp)>,
+    /// A recovered stream's drafts. They are sealed once its mark is known, since the journal may have
+    /// no trace left of how long the stream had become.
+    pub recovered_drafts: Vec<Vec<Location>>,
+
+    pub drafts: BTreeMap<Source, Draft>,
+    pub drafts_made: u32,
+    pub held_bytes: u64,
+    pub open_call: Option<OpenCall>,
+    /// Writers whose record was dropped, and who have yet to be told.
+    pub refused: BTreeMap<Source, Error>,
+    pub uses_crlf: bool,
+
+    pub handles: u32,
+    pub opens: u64,
+    /// The file's state is gone: the stream takes no more records.
+    pub condemned: bool,
+    /// The last finished epoch that this rank is sure to have kept up with.
+    pub current: Option<Epoch>,
+    /// The position merged, and the file's length at that point.
+    pub merged: u64,
+    pub file_len: u64,
+    pub error: Option<Error>,
+    /// When to wake the protocol: at so many pending bytes, or when the last handle closes.
+    pub wake_at: Option<u64>,
+    pub wake_on_close: bool,
+}
+
+impl Stream {
+    pub fn new(info: StreamInfo) -> Self {
+        let announcement = postcard::to_stdvec(&info).expect("a Vec grows");
+        Self { info, announcement, last_stamp: Stamp::MIN, ..Self::default() }
+    }
+
+    pub fn sealed(&self) -> u64 {
+        self.places.front().map_or(0, |place| self.end - place.position)
+    }
+
+    /// Bytes that are, or are about to be, sealed and unmerged.
+    pub fn pending(&self) -> u64 {
+        self.sealed()
+            + self
+                .open_call
+                .as_ref()
+                .and_then(|call| self.drafts.get(&call.source))
+                .map_or(0, Draft::ready_bytes)
+    }
+
+    /// The room that a part of this stream needs in the segment being filled.
+    pub fn room_needed(&self, log: &Log, payload: usize) -> usize {
+        footprint(payload)
+            + if self.announced == Some(log.turn) { 0 } else { footprint(self.announcement.len()) }
+    }
+
+    /// Writes a part, for which there must be room.
+    pub fn push(&mut self, log: &mut Log, header: Header, payload: &[u8]) -> Location {
+        if self.announced.replace(log.turn) != Some(log.turn) {
+            let header = Header::new(
+                Kind::Stream,
+                self.info.id.serial,
+                Writer::default(),
+                &self.announcement,
+            );
+            log.push(header, &self.announcement);
+        }
+        let at = log.push(header, payload);
+        log.keep(at);
+        at
+    }
+
+    /// Gives the next `len` bytes of the stream to a part.
+    pub fn next_seal(&mut self, len: usize, stamp: Stamp, first: bool, last: bool) -> Seal {
+        self.last_stamp = self.last_stamp.max(stamp);
+        let position = self.end;
+        self.end += len as u64;
+        Seal { position, stamp: self.last_stamp, first, last }
+    }
+
+    /// Makes one record of held parts. It takes no room, so closing a file never waits.
+    pub fn seal(&mut self, log: &mut Log, parts: &[Location], stamp: Stamp) {
+        for (number, at) in parts.iter().enumerate() {
+            let header = log.header_mut(*at);
+            let seal = self.next_seal(header.len(), stamp, number == 0, number + 1 == parts.len());
+            header.set_seal(seal);
+            self.places.push_back(Place { position: seal.position, at: *at });
+        }
+    }
+
+    /// Makes records of a recovered stream's drafts, after the position that it is known to have reached.
+    pub fn seal_recovered(&mut self, log: &mut Log, mark: u64) {
+        self.end = self.end.max(mark);
+        let rebase = self.rebase.map(|(shift, latest)| latest.shifted(shift.saturating_neg()));
+        for parts in std::mem::take(&mut self.recovered_drafts) {
+            self.seal(log, &parts, rebase.unwrap_or(self.last_stamp));
+        }
+    }
+
+    /// The ranges of positions, between `from` and `to`, that the journal has.
+    pub fn spans(&self, log: &Log, from: u64, to: u64) -> Vec<Range<u64>> {
+        let mut spans: Vec<Range<u64>> = Vec::new();
+        for place in self.places.iter().filter(|place| (from..to).contains(&place.position)) {
+            let end = place.position + log.header(place.at).len() as u64;
+            match spans.last_mut().filter(|span| span.end == place.position) {
+                Some(span) => span.end = end,
+                None => spans.push(place.position..end),
+            }
+        }
+        spans
+    }
+
+    fn stamp_of(&self, header: &Header) -> Stamp {
+        let stamp = header.seal().stamp;
+        self.rebase.map_or(stamp, |(shift, latest)| stamp.shifted(shift).min(latest))
+    }
+
+    /// The position after the last record stamped no later than `until`.
+    pub fn position_at(&self, log: &Log, until: Stamp) -> u64 {
+        let count =
+            self.places.partition_point(|place| self.stamp_of(log.header(place.at)) <= until);
+        self.places.get(count).map_or(self.end, |place| place.position)
+    }
+
+    /// The records that start at or after `from`, each with its position.
+    pub fn records<'a>(
+        &'a self,
+        log: &'a Log,
+        from: u64,
+    ) -> impl Iterator<Item = (u64, RecordInfo)> + 'a {
+        let mut parts =
+            self.places.range(self.places.partition_point(|place| place.position < from)..);
+        std::iter::from_fn(move || {
+            let first = parts.next()?;
+            let mut header = log.header(first.at);
+            let (stamp, writer) = (self.stamp_of(header), header.writer());
+            let mut record =
+                RecordInfo { stamp, len: header.len() as u64, crc: header.crc(), writer };
+            while !header.seal().last {
+                header = log.header(parts.next()?.at);
+                let mut crc = crc32fast::Hasher::new_with_initial_len(record.crc, record.len);
+                crc.combine(&crc32fast::Hasher::new_with_initial_len(
+                    header.crc(),
+                    header.len() as u64,
+                ));
+                record.crc = crc.finalize();
+                record.len += header.len() as u64;
+            }
+            Some((first.position, record))
+        })
+    }
+
+    /// Copies the bytes from `from` up to `to`, or up to the first that the journal lacks.
+    pub fn read(&self, log: &Log, mut from: u64, to: u64, out: &mut Vec<u8>) {
+        let first = self.places.partition_point(|place| place.position <= from).saturating_sub(1);
+        for place in self.places.range(first..) {
+            let rest = from
+                .checked_sub(place.position)
+                .and_then(|skip| log.payload(place.at).get(skip as usize..));
+            let Some(rest) = rest.filter(|_| from < to) else { return };
+            let wanted = &rest[..rest.len().min((to - from) as usize)];
+            out.extend_from_slice(wanted);
+            from += wanted.len() as u64;
+        }
+    }
+
+    /// Spends at most `limit` of the parts before `to`, and says whether that was all of them.
+    pub fn release(&mut self, log: &mut Log, to: u64, limit: usize) -> bool {
+        let count = self.places.partition_point(|place| place.position < to);
+        for place in self.places.drain(..count.min(limit)) {
+            log.spend(place.at);
+        }
+        if self.places.is_empty() {
+            self.places.shrink_to(1024);
+        }
+        count <= limit
+    }
+
+    /// Copies this stream's parts out of a segment, as far as the one being filled has room.
+    pub fn evacuate(&mut self, log: &mut Log, segment: u32) {
+        let (mut places, mut drafts) =
+            (std::mem::take(&mut self.places), std::mem::take(&mut self.drafts));
+        let mut recovered = std::mem::take(&mut self.recovered_drafts);
+        let held =
+            drafts.values_mut().map(|draft| &mut draft.parts).chain(&mut recovered).flatten();
+        for at in places
+            .iter_mut()
+            .map(|place| &mut place.at)
+            .chain(held)
+            .filter(|at| at.segment == segment)
+        {
+            let (header, payload) = (*log.header(*at), log.payload(*at).to_vec());
+            if self.room_needed(log, payload.len()) <= log.room() {
+                let copy = self.push(log, header, &payload);
+                log.spend(std::mem::replace(at, copy));
+            }
+        }
+        (self.places, self.drafts, self.recovered_drafts) = (places, drafts, recovered);
+    }
+}

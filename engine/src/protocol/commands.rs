@@ -1,0 +1,280 @@
+//! What a mount can ask of its rank.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use rustix::io::Errno;
+
+use super::Core;
+use super::member::{Membership, Status};
+use super::message::{Ask, CutStream, File, Notice, Purpose};
+use super::owner::Job;
+use super::runtime::backoff;
+use super::states::unless_missing;
+use crate::backing::{Anchor, Op};
+use crate::format::frame::EditId;
+use crate::format::layout::Name;
+use crate::format::listing::{Head, Listing};
+use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
+
+/// How often a command starts over because the file's state came or went under it.
+const MAX_RESTARTS: u32 = 12;
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// Comes first. Starts to merge what the journal holds from the `dead` incarnations.
+    Start { dead: Vec<RankId> },
+    /// Gives a handle on this rank's stream for a file, or `Unmanaged` if the file has no name left.
+    Open(Anchor),
+    /// Puts on stable storage what this rank has taken so far: for one file, or for all.
+    Sync(Option<FileKey>),
+    /// The same, for the streams of dead incarnations. Returns once their files have let go of them.
+    SyncRecovered,
+    /// Merges what every reachable rank has taken so far.
+    Barrier { key: FileKey, id: FileId, reading: bool },
+    /// The file has a reader: merge it every interval for a while.
+    Watch { key: FileKey, id: FileId },
+    /// Gives `Unmanaged` if the file has no state, and the caller should edit it directly.
+    Edit(Anchor, Edit),
+    /// A file has lost its last name. The listing is from before that.
+    Unlinked(Listing),
+    /// Moves a file on by an epoch, which ends its need for anything that dead ranks left.
+    Settle(FileKey),
+    /// Comes last. Refuses further appends, merges, and leaves nothing of this rank's in the backing
+    /// except its card. May be repeated after a failure.
+    Stop,
+}
+
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Truncate(u64),
+    /// At most [`super::MAX_BLOCK`] bytes.
+    Overwrite {
+        offset: u64,
+        bytes: Bytes,
+    },
+    /// Tells the index of bytes that were overwritten directly, while the file was not active.
+    Overwritten {
+        offset: u64,
+        len: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    Opened { key: FileKey, stream: StreamId },
+    Unmanaged,
+}
+
+impl Core {
+    pub(super) async fn obey(self: &Rc<Self>, command: Command) -> Result<Outcome> {
+        match command {
+            Command::Start { dead } => self.start(dead).await?,
+            Command::Open(anchor) => return or_unmanaged(self.open(&anchor).await),
+            Command::Sync(Some(key)) => self.sync(self.members_of(key)).await?,
+            Command::Sync(None) => self.sync(self.all_members()).await?,
+            Command::SyncRecovered => self.drain(|member| member.info.id.rank != self.me).await?,
+            Command::Barrier { key, id, reading } => {
+                let purpose = if reading { Purpose::Read } else { Purpose::Sync };
+                self.ask(File { key, id }, Ask::Barrier(purpose)).await?;
+            }
+            Command::Watch { key, id } => drop(self.ask(File { key, id }, Ask::Watch).await?),
+            Command::Edit(anchor, edit) => return or_unmanaged(self.edit(&anchor, edit).await),
+            Command::Unlinked(listing) => self.unlinked(&listing).await?,
+            Command::Settle(key) => {
+                if let Some((key, head)) = self.locate(key.0).await? {
+                    self.ask(File { key, id: head.id }, Ask::Settle(head.epoch.next())).await?;
+                }
+            }
+            Command::Stop => self.stop().await?,
+        }
+        Ok(Outcome::Done)
+    }
+
+    async fn start(self: &Rc<Self>, dead: Vec<RankId>) -> Result<()> {
+        self.create_stage().await?;
+        dead.into_iter().for_each(|rank| self.suspect(rank));
+        for info in self.journal.streams() {
+            let member = self.enrol(info);
+            self.spawn(|core| core.tend_stream(member));
+        }
+        Ok(())
+    }
+
+    fn all_members(&self) -> Vec<Rc<Membership>> {
+        self.members.borrow().values().cloned().collect()
+    }
+
+    /// One file's failure does not stop the others.
+    async fn sync(self: &Rc<Self>, members: Vec<Rc<Membership>>) -> Result<()> {
+        join_all(members.iter().map(|member| self.sync_stream(member))).await.into_iter().collect()
+    }
+
+    /// Merges the chosen streams, which take no more records, and waits for them to end.
+    async fn drain(self: &Rc<Self>, chosen: impl Fn(&Membership) -> bool) -> Result<()> {
+        let mut members = self.all_members();
+        members.retain(|member| chosen(member));
+        self.sync(members).await?;
+        while self.members.borrow().values().any(|member| chosen(member)) {
+            self.vacated.wait().await;
+        }
+        Ok(())
+    }
+
+    async fn open(self: &Rc<Self>, anchor: &Anchor) -> Result<Outcome> {
+        while !self.joining.borrow_mut().insert(anchor.inode) {
+            self.vacated.wait().await;
+        }
+        let opened = self.restarting(async || self.try_open(anchor).await).await;
+        self.joining.borrow_mut().remove(&anchor.inode);
+        self.vacated.raise();
+        opened
+    }
+
+    async fn restarting(
+        &self,
+        attempt: impl AsyncFn() -> Result<Option<Outcome>>,
+    ) -> Result<Outcome> {
+        for restarts in 0..MAX_RESTARTS {
+            if let Some(outcome) = attempt().await? {
+                return Ok(outcome);
+            }
+            self.runtime.jitter(backoff(restarts) - backoff(0)).await;
+        }
+        Err(Error::new(
+            Errno::BUSY,
+            "the file's state keeps changing; is there something foreign in .plait/files?",
+        ))
+    }
+
+    async fn try_open(self: &Rc<Self>, anchor: &Anchor) -> Result<Option<Outcome>> {
+        let found = self.locate(anchor.inode).await?;
+        let file = match found {
+            Some((key, head)) => File { key, id: head.id },
+            None => {
+                let random =
+                    u128::from(self.runtime.random()) << 64 | u128::from(self.runtime.random());
+                File { key: FileKey(anchor.inode), id: FileId(self.me.0 ^ random) }
+            }
+        };
+        let opened = |stream| Outcome::Opened { key: file.key, stream };
+        if let Some((_, head)) = found
+            && let Some(stream) = self.journal.rejoin(file.key, file.id)
+        {
+            let caught_up = self.catch_up(file, head, stream).await;
+            if caught_up != Ok(true) {
+                self.journal.close(stream, u64::MAX, self.now());
+            }
+            return Ok(caught_up?.then(|| opened(stream)));
+        }
+        // What an earlier incarnation appended comes first.
+        let mut earlier = self.members_of(file.key);
+        earlier.retain(|member| member.file() == file);
+        self.sync(earlier).await?;
+
+        let member =
+            self.enrol(self.journal.start_stream(self.me, file.key, file.id, &anchor.path));
+        let stream = member.info.id;
+        let joined = match found {
+            Some(_) => self.route(file, Job::Ask(Ask::Join(stream)), Some(anchor)).await.map(drop),
+            None => self.create(file, anchor, &member).await,
+        };
+        if joined.is_err() || !matches!(member.status.get(), Status::Joined(_)) {
+            self.journal.condemn(stream, self.now());
+            self.journal.retire(stream);
+            self.withdraw(&member);
+            return joined.map(|()| None);
+        }
+        self.journal.publish(file.key, stream);
+        self.spawn(|core| core.tend_stream(member));
+        Ok(Some(opened(stream)))
+    }
+
+    async fn create(&self, file: File, anchor: &Anchor, member: &Membership) -> Result<()> {
+        if let Some(len) = self.create_state(anchor, &member.info).await? {
+            let streams = vec![CutStream { stream: member.info.id, mark: 0, voided: None }];
+            self.take_notice(&Notice {
+                file,
+                epoch: Epoch::default(),
+                owner: None,
+                len,
+                shared: false,
+                streams,
+            });
+        }
+        Ok(())
+    }
+
+    /// Learns of any truncation that this rank has missed, so that new records are not taken for older.
+    async fn catch_up(self: &Rc<Self>, file: File, head: Head, stream: StreamId) -> Result<bool> {
+        let Some(member) = self.members.borrow().get(&(file.key, stream)).cloned() else {
+            return Ok(false);
+        };
+        let current = || {
+            matches!(member.status.get(), Status::Joined(known) if known >= head.epoch)
+                && !member.voided.get()
+        };
+        if !current() {
+            self.ask(file, Ask::Merge { urgent: true }).await?;
+        }
+        Ok(current())
+    }
+
+    async fn edit(self: &Rc<Self>, anchor: &Anchor, edit: Edit) -> Result<Outcome> {
+        let job = Job::Edit(EditId(self.runtime.random()), edit.clone());
+        self.restarting(async || {
+            let Some((key, head)) = self.locate(anchor.inode).await? else {
+                return Ok(Some(Outcome::Unmanaged));
+            };
+            let file = File { key, id: head.id };
+            match edit {
+                Edit::Truncate(0) | Edit::Overwritten { .. } => {}
+                // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
+                // still makes a truncation that drops them all.
+                Edit::Truncate(_) => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await),
+                Edit::Overwrite { .. } => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await?),
+            }
+            Ok(self.route(file, job.clone(), Some(anchor)).await?.then_some(Outcome::Done))
+        })
+        .await
+    }
+
+    async fn unlinked(self: &Rc<Self>, listing: &Listing) -> Result<()> {
+        let Some(head) = listing.head() else { return Ok(()) };
+        if listing.is_active() || !self.remove_state(listing.key, head, false).await? {
+            self.ask(File { key: listing.key, id: head.id }, Ask::Barrier(Purpose::Edit)).await?;
+        }
+        Ok(())
+    }
+
+    async fn stop(self: &Rc<Self>) -> Result<()> {
+        self.journal.shut(self.now());
+        self.all_members().iter().for_each(|member| member.changed.raise());
+        self.drain(|_| true).await?;
+        self.leaving.set(true);
+        self.desks.borrow().values().for_each(|desk| desk.wake());
+        for attempt in 0..MAX_RESTARTS {
+            while !self.desks.borrow().is_empty() {
+                self.vacated.wait().await;
+            }
+            if self.holds.is_empty() {
+                return unless_missing(self.run(Op::Unlink(Name::stage(self.me))).await);
+            }
+            self.runtime.sleep(backoff(attempt) - backoff(0)).await;
+            self.settle_holds(Stamp::MAX).await?;
+        }
+        let cause = self.status.borrow().last_error.clone();
+        Err(cause.unwrap_or_else(|| {
+            Error::new(Errno::BUSY, "other ranks still need this one's stage log")
+        }))
+    }
+}
+
+/// See [`Core::pin`].
+fn or_unmanaged(outcome: Result<Outcome>) -> Result<Outcome> {
+    outcome.or_else(
+        |error| if error.errno() == Errno::NXIO { Ok(Outcome::Unmanaged) } else { Err(error) },
+    )
+}

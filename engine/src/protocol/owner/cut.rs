@@ -1,0 +1,163 @@
+//! The cut: asks every member what it has up to one moment, and brings the membership up to date.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+
+use super::Owner;
+use super::desk::Job;
+use super::round::Proposal;
+use crate::format::frame::Member;
+use crate::protocol::clock::Offset;
+use crate::protocol::message::{
+    Ask, Cut, CutStream, Described, Purpose, Reply, Request, Standing, Terms,
+};
+use crate::protocol::plan::Input;
+use crate::{Epoch, RankId, Stamp, StreamId};
+
+/// What one rank is asked.
+#[derive(Default)]
+struct Question {
+    streams: Vec<CutStream>,
+    fence: Option<Epoch>,
+}
+
+struct Response {
+    offset: Offset,
+    origins: Vec<Described>,
+    quiet: bool,
+}
+
+/// What the waiting requests want of a cut.
+#[derive(Default)]
+struct Wishes {
+    joins: Vec<(StreamId, RankId)>,
+    settle: bool,
+    edit: bool,
+}
+
+impl Owner {
+    /// Gives an input for each member that answered, in the order of `proposal.state.members`.
+    pub(super) async fn cut(&self, proposal: &mut Proposal, mut terms: Terms) -> Vec<Input> {
+        let (core, now) = (&self.core, self.core.now());
+        self.cuts.update(|count| count + 1);
+        self.last_cut.set(now);
+        let wishes = self.wishes(now);
+        (proposal.progress.cut, proposal.progress.complete_to) = (self.cuts.get(), now);
+        terms.seal_held |= wishes.edit;
+        terms.hurry |= wishes.edit || proposal.progress.removed;
+
+        let state = &mut proposal.state;
+        let known = state.members.len();
+        let mut questions: BTreeMap<RankId, Question> = BTreeMap::new();
+        let mut resumed = BTreeMap::new();
+        for (stream, from) in wishes.joins {
+            // A rank joins only if it answers, so a stray copy of an old request changes nothing.
+            questions.entry(from).or_default();
+            match state.members.iter().find(|member| member.stream == stream) {
+                None if stream.rank == from => state.members.push(Member::new(stream)),
+                Some(member) if member.holder != from && !proposal.progress.removed => {
+                    core.suspect(member.holder);
+                    resumed.insert(stream, from);
+                }
+                _ => {}
+            }
+        }
+        for &Member { stream, holder, mark, voided, .. } in &state.members {
+            questions.entry(holder).or_default().streams.push(CutStream { stream, mark, voided });
+        }
+        for writer in &state.unconfirmed {
+            let fence = &mut questions.entry(writer.rank).or_default().fence;
+            *fence = Some(writer.epoch).max(*fence);
+        }
+
+        let asked = questions.into_iter().map(async |(rank, question)| {
+            let response = self.question(rank, question, now, terms).await;
+            if response.is_none() && wishes.settle {
+                core.check_card(rank).await;
+            }
+            response.map(|response| (rank, response))
+        });
+        let mut responses: BTreeMap<RankId, Response> =
+            join_all(asked).await.into_iter().flatten().collect();
+
+        let quiet = |rank| {
+            responses.get(&rank).is_some_and(|response| response.quiet) || core.has_departed(rank)
+        };
+        state.unconfirmed.retain(|writer| !quiet(writer.rank));
+        let (mut inputs, mut count) = (Vec::new(), 0);
+        state.members.retain_mut(|member| {
+            count += 1;
+            // Its new holder describes it from the next epoch on, when the mark can no longer be stale.
+            if let Some(holder) =
+                resumed.get(&member.stream).filter(|holder| responses.contains_key(holder))
+            {
+                (member.holder, member.missed, proposal.attended) = (*holder, true, true);
+                return true;
+            }
+            let answer = responses.get_mut(&member.holder).and_then(
+                |Response { offset, origins, .. }| {
+                    Some((
+                        *offset,
+                        origins.swap_remove(
+                            origins.iter().position(|origin| origin.stream == member.stream)?,
+                        ),
+                    ))
+                },
+            );
+            let Some((offset, described)) = answer else {
+                return count <= known && !core.has_departed(member.holder);
+            };
+            if described.standing == Standing::Closed {
+                return false;
+            }
+            (member.mark, member.voided, proposal.attended) =
+                (member.mark.max(described.from), None, true);
+            let late_before =
+                if member.missed { self.newest.get().unwrap_or(Stamp::MAX) } else { Stamp::MIN };
+            inputs.push(Input { holder: member.holder, offset, late_before, described });
+            true
+        });
+        inputs
+    }
+
+    fn wishes(&self, now: Stamp) -> Wishes {
+        let mut wishes = Wishes::default();
+        for waiter in
+            self.waiters.borrow_mut().iter_mut().filter(|waiter| waiter.errand.file == self.file)
+        {
+            waiter.first_cut.get_or_insert((self.cuts.get(), now));
+            match waiter.errand.job {
+                Job::Ask(Ask::Join(stream)) => wishes.joins.push((stream, waiter.errand.from)),
+                Job::Ask(Ask::Settle(_)) => wishes.settle = true,
+                Job::Ask(Ask::Barrier(Purpose::Edit)) => wishes.edit = true,
+                _ => {}
+            }
+        }
+        wishes
+    }
+
+    async fn question(
+        &self,
+        rank: RankId,
+        Question { streams, fence }: Question,
+        at: Stamp,
+        terms: Terms,
+    ) -> Option<Response> {
+        let core = &self.core;
+        let mut offset = core.calibrate(rank).await?;
+        // A second try is for a rank whose reply shows that its clock has jumped.
+        for _ in 0..2 {
+            let (_, until) = offset.to_theirs(at);
+            let cut = Cut { file: self.file, until, streams: streams.clone(), terms, fence };
+            let Ok(Reply::Cut { origins, quiet }) = core.call(rank, Request::Cut(cut)).await else {
+                return None;
+            };
+            offset = core.offset(rank)?;
+            if offset.to_theirs(at).0 <= until {
+                return Some(Response { offset, origins, quiet });
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,105 @@
+//! Truncations and positional writes, as epochs of their own.
+
+use super::desk::Job;
+use super::round::Proposal;
+use super::{Halt, Owner};
+use crate::format::frame::{EditId, Moment, Work};
+use crate::format::index::Entry;
+use crate::protocol::Edit;
+use crate::protocol::message::Terms;
+use crate::protocol::plan::Input;
+
+/// How many edits a frame remembers. An editor needs its own only until it next reads the head.
+const REMEMBERED_EDITS: usize = 32;
+
+impl Owner {
+    pub(super) fn next_edit(&self) -> Option<(EditId, Edit)> {
+        self.waiters.borrow().iter().find_map(|waiter| match &waiter.errand.job {
+            Job::Edit(id, edit) if waiter.errand.file == self.file => Some((*id, edit.clone())),
+            _ => None,
+        })
+    }
+
+    /// Whether a waiting truncation makes the head's unfinished append pointless. On a full backing
+    /// that is the only way forward.
+    pub(super) fn can_truncate_instead(&self) -> bool {
+        match (self.next_edit(), &self.frame().work) {
+            (Some((_, Edit::Truncate(len))), Work::Append(blocks)) => {
+                self.durable.get() && blocks.first().is_some_and(|block| len <= block.offset)
+            }
+            _ => false,
+        }
+    }
+
+    pub(super) async fn edit(&self, id: EditId, edit: Edit) -> Result<(), Halt> {
+        let mut proposal = self.propose();
+        if proposal.state.edits.contains(&id) {
+            return self.confirm(proposal.progress).await;
+        }
+        self.inspect(&mut proposal).await?;
+        let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposal.state.len);
+        let terms = Terms {
+            limit: (!drops_pending).then_some((0, 0)),
+            seal_held: drops_pending,
+            hurry: false,
+        };
+        let inputs = self.cut(&mut proposal, terms).await;
+        // Records that the cut neither merges nor drops are still due to those who wait.
+        let progress = if drops_pending { proposal.progress } else { Default::default() };
+        let unsafe_in_place = !proposal.state.unconfirmed.is_empty();
+        let (core, state) = (&self.core, &mut proposal.state);
+        let mut staged = None;
+        match edit {
+            Edit::Truncate(len) => {
+                (state.len, state.indexed) = (len, state.indexed && len > 0);
+                proposal.work =
+                    if unsafe_in_place { self.prepare_move(state).await? } else { Work::Truncate };
+                if drops_pending {
+                    proposal.entries.push(Entry::Truncate { len });
+                    self.void_absent(&mut proposal, &inputs);
+                }
+            }
+            Edit::Overwrite { .. } if unsafe_in_place => {
+                proposal.work = self.prepare_move(state).await?;
+                self.decide(proposal).await?;
+                return self.conclude(progress).await;
+            }
+            Edit::Overwrite { offset, bytes } => {
+                let (hold, len) =
+                    (core.hold(self.file, state.epoch, state.epoch), bytes.len() as u64);
+                let block = core
+                    .stage_bytes(&hold, offset, bytes)
+                    .await
+                    .inspect_err(|_| core.discard(&hold))?;
+                state.len = state.len.max(offset + len);
+                proposal.work = Work::Overwrite(block);
+                proposal.entries.push(Entry::Overwrite { offset, len });
+                staged = Some(hold);
+            }
+            Edit::Overwritten { offset, len } => {
+                proposal.entries.push(Entry::Overwrite { offset, len })
+            }
+        }
+        let edits = &mut proposal.state.edits;
+        edits.drain(..edits.len().saturating_sub(REMEMBERED_EDITS - 1));
+        edits.push(id);
+        self.deserted.set(!proposal.attended);
+        self.decide(proposal).await?;
+        drop(staged);
+        self.conclude(progress).await
+    }
+
+    /// Leaves word for the members that missed a truncation, on their own clocks where possible.
+    fn void_absent(&self, proposal: &mut Proposal, inputs: &[Input]) {
+        let at = proposal.progress.complete_to;
+        let mut answered = inputs.iter().peekable();
+        for member in &mut proposal.state.members {
+            if answered.next_if(|input| input.described.stream == member.stream).is_none() {
+                member.voided = Some(match self.core.offset(member.holder) {
+                    Some(offset) => Moment { clock: member.holder, stamp: offset.to_theirs(at).1 },
+                    None => Moment { clock: self.core.me, stamp: at },
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Plans an epoch: merges the members' records by time, and divides the result among aggregators.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use super::clock::Offset;
+use super::message::{BlockPlan, Described, Slice};
+use crate::format::index::{Author, Batch, BatchBuilder, Origin};
+use crate::{Epoch, RankId, Stamp};
+
+/// One stream's answer to a cut.
+pub struct Input {
+    pub holder: RankId,
+    pub offset: Offset,
+    /// Records from before this time, on the owner's clock, are late.
+    pub late_before: Stamp,
+    pub described: Described,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub bytes: u64,
+    pub records: usize,
+}
+
+pub struct Plan {
+    /// In file order: a position in the inputs, and how many of its bytes come next.
+    runs: Vec<(usize, u64)>,
+    /// How many bytes of each input are in the epoch.
+    pub taken: Vec<u64>,
+    /// The time of the newest record in the epoch, and of the oldest that a limit left out.
+    pub newest: Stamp,
+    pub left_out: Option<Stamp>,
+    pub batch: Batch,
+}
+
+/// A k-way merge. The key is the converted time, then the order of `inputs`, then position.
+pub fn merge(
+    inputs: &[Input],
+    limits: Limits,
+    epoch: Epoch,
+    offset: u64,
+    wall_offset: i64,
+) -> Plan {
+    let next = |source: usize, index: usize| {
+        let input = &inputs[source];
+        input
+            .described
+            .records
+            .get(index)
+            .map(|record| Reverse((input.offset.to_ours(record.stamp), source, index)))
+    };
+    // Nothing may overtake a record that its holder had no room to describe.
+    let horizon =
+        inputs.iter().filter_map(|input| Some(input.offset.to_ours(input.described.more?))).min();
+    let mut heads: BinaryHeap<_> = (0..inputs.len()).filter_map(|source| next(source, 0)).collect();
+    let mut batch = BatchBuilder::new(epoch, offset);
+    let (mut runs, mut taken) = (Vec::<(usize, u64)>::new(), vec![0; inputs.len()]);
+    let (mut origins, mut origin_of) = (Vec::new(), vec![None; inputs.len()]);
+    let (mut authors, mut numbers) = (Vec::new(), BTreeMap::new());
+    let (mut newest, mut left_out) = (Stamp::MIN, horizon);
+
+    while let Some(Reverse((time, source, index))) = heads.pop() {
+        let full =
+            batch.summary().len >= limits.bytes || batch.summary().records >= limits.records as u64;
+        if full || horizon.is_some_and(|horizon| time > horizon) {
+            left_out = Some(horizon.map_or(time, |horizon| horizon.min(time)));
+            break;
+        }
+        let Input { described, late_before, .. } = &inputs[source];
+        let record = &described.records[index];
+        let origin = *origin_of[source].get_or_insert_with(|| {
+            origins.push(Origin { rank: described.stream.rank, host: described.host.clone() });
+            origins.len() as u32 - 1
+        });
+        let author = Author { origin, writer: record.writer, late: time < *late_before };
+        let number = *numbers.entry(author).or_insert_with(|| {
+            authors.push(author);
+            authors.len() as u32 - 1
+        });
+        batch.push(number, time.shifted(wall_offset).0, record.len, record.crc);
+        match runs.last_mut().filter(|(last, _)| *last == source) {
+            Some((_, len)) => *len += record.len,
+            None => runs.push((source, record.len)),
+        }
+        taken[source] += record.len;
+        newest = time;
+        heads.extend(next(source, index + 1));
+    }
+    Plan { runs, taken, newest, left_out, batch: batch.finish(origins, authors) }
+}
+
+impl Plan {
+    /// Splits the epoch at stripe boundaries into at most `count` shares, and those into blocks that
+    /// cross no multiple of `block_len`.
+    pub fn shares(
+        &self,
+        inputs: &[Input],
+        count: usize,
+        stripe: u64,
+        block_len: u64,
+    ) -> Vec<Vec<BlockPlan>> {
+        let summary = &self.batch.summary;
+        let first_stripe = summary.offset / stripe;
+        let stripes = (summary.offset + summary.len).div_ceil(stripe) - first_stripe;
+        let share_of = |offset: u64| {
+            ((offset / stripe - first_stripe) * stripes.min(count as u64) / stripes) as usize
+        };
+
+        let mut positions: Vec<u64> = inputs.iter().map(|input| input.described.from).collect();
+        let mut shares: Vec<Vec<BlockPlan>> = Vec::new();
+        // Where each input is in the `sources` of the block being planned.
+        let mut slots = BTreeMap::new();
+        let mut offset = summary.offset;
+        for &(source, mut left) in &self.runs {
+            while left > 0 {
+                let starts_share = share_of(offset) == shares.len();
+                if starts_share {
+                    shares.push(Vec::new());
+                }
+                let blocks = shares.last_mut().expect("the first offset starts a share");
+                if starts_share || offset.is_multiple_of(block_len) {
+                    blocks.push(BlockPlan { offset, sources: Vec::new(), runs: Vec::new() });
+                    slots.clear();
+                }
+                let block = blocks.last_mut().expect("a share starts with a block");
+                let len =
+                    left.min(block_len - offset % block_len).min(stripe - offset % stripe) as u32;
+                let slot = *slots.entry(source).or_insert_with(|| {
+                    let Input { holder, described, .. } = &inputs[source];
+                    block.sources.push(Slice {
+                        holder: *holder,
+                        stream: described.stream,
+                        from: positions[source],
+                        len: 0,
+                    });
+                    block.sources.len() as u32 - 1
+                });
+                block.sources[slot as usize].len += len;
+                match block.runs.last_mut().filter(|(last, _)| *last == slot) {
+                    Some((_, run)) => *run += len,
+                    None => block.runs.push((slot, len)),
+                }
+                positions[source] += u64::from(len);
+                offset += u64::from(len);
+                left -= u64::from(len);
+            }
+        }
+        shares
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::StreamId;
+    use crate::format::Writer;
+    use crate::journal::RecordInfo;
+    use crate::protocol::message::Standing;
+
+    const NO_LIMIT: Limits = Limits { bytes: u64::MAX, records: usize::MAX };
+
+    /// A stream whose clock is `ahead`, with records at these true times and of these lengths.
+    fn input(rank: u128, ahead: i64, records: &[(i64, u64)], more: Option<i64>) -> Input {
+        let record = |&(time, len): &(i64, u64)| RecordInfo {
+            stamp: Stamp(time + ahead),
+            len,
+            crc: 0,
+            writer: Writer::default(),
+        };
+        let described = Described {
+            stream: StreamId { rank: RankId(rank), serial: 0 },
+            host: String::new(),
+            standing: Standing::Open,
+            from: 1000,
+            records: records.iter().map(record).collect(),
+            more: more.map(|time| Stamp(time + ahead)),
+        };
+        let offset = Offset::measure(Stamp(0), Stamp(ahead), Stamp(0));
+        Input { holder: RankId(rank), offset, late_before: Stamp::MIN, described }
+    }
+
+    #[test]
+    fn records_merge_by_converted_time() {
+        let inputs = [
+            input(1, 1 << 40, &[(1, 5), (4, 6)], None),
+            input(2, -(1 << 40), &[(2, 7), (3, 8)], None),
+        ];
+        let plan = merge(&inputs, NO_LIMIT, Epoch(1), 100, 0);
+        assert_eq!(plan.runs, [(0, 5), (1, 15), (0, 6)]);
+        let placed: Vec<_> = plan
+            .batch
+            .records()
+            .map(|record| record.map(|r| (r.time, r.offset)).unwrap())
+            .collect();
+        assert_eq!(placed, [(1, 100), (2, 105), (3, 112), (4, 120)]);
+    }
+
+    #[test]
+    fn no_record_overtakes_one_that_was_not_described() {
+        let inputs = [input(1, 0, &[(1, 5)], Some(3)), input(2, 0, &[(2, 7), (4, 8)], None)];
+        let plan = merge(&inputs, NO_LIMIT, Epoch(1), 0, 0);
+        assert_eq!((plan.taken, plan.left_out), (vec![5, 7], Some(Stamp(3))));
+    }
+
+    #[test]
+    fn shares_start_on_stripes_and_cover_every_byte_once() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut records =
+                || (0..rng.i64(1..9)).map(|time| (time * 3, rng.u64(1..200))).collect::<Vec<_>>();
+            let inputs = [input(1, 0, &records(), None), input(2, 0, &records(), None)];
+            let (start, count, stripe, block_len) =
+                (rng.u64(0..500), rng.usize(1..6), rng.u64(1..90), rng.u64(1..90));
+            let plan = merge(&inputs, NO_LIMIT, Epoch(1), start, 0);
+            let shares = plan.shares(&inputs, count, stripe, block_len);
+            assert!(shares.len() <= count);
+            assert!(shares[1..].iter().all(|share| share[0].offset % stripe == 0));
+            let (mut offset, mut positions) = (start, [1000, 1000]);
+            for block in shares.iter().flatten() {
+                assert_eq!(block.offset, offset);
+                for slice in &block.sources {
+                    let position = &mut positions[slice.holder.0 as usize - 1];
+                    assert_eq!(slice.from, *position);
+                    *position += u64::from(slice.len);
+                }
+                offset += block.runs.iter().map(|(_, len)| u64::from(*len)).sum::<u64>();
+                assert!(offset - block.offset <= block_len);
+            }
+            assert_eq!(positions.map(|position| position - 1000)[..], plan.taken);
+            assert_eq!(offset - start, plan.taken.iter().sum::<u64>());
+        }
+    }
+}

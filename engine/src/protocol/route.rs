@@ -1,0 +1,128 @@
+//! Gets a request to a file's owner, and becomes the owner when there is none to be had.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::Core;
+use super::calls::{is_silence, unexpected};
+use super::message::{Answer, Ask, File, Reply, Request};
+use super::owner::{Errand, Job};
+use crate::backing::Anchor;
+use crate::{Error, RankId, Result};
+
+/// Lost races and wrong guesses at the owner, after which a request fails.
+const MAX_ATTEMPTS: u32 = 100;
+/// How often the rank that the head names may refuse before the file is taken from it.
+const MAX_REFUSALS: u32 = 6;
+const MAX_PAUSE: Duration = Duration::from_secs(10);
+
+impl Core {
+    /// Gives false if the file's state is gone, or has no place for the request.
+    pub(super) async fn ask(self: &Rc<Self>, file: File, ask: Ask) -> Result<bool> {
+        self.route(file, Job::Ask(ask), None).await
+    }
+
+    /// `anchor` lets a job take up a file that is at rest with no pin.
+    pub(super) async fn route(
+        self: &Rc<Self>,
+        file: File,
+        job: Job,
+        anchor: Option<&Anchor>,
+    ) -> Result<bool> {
+        let mut guess = self.likely_owner(file);
+        let (mut last_head, mut refusals) = (None, 0);
+        for attempt in 0..MAX_ATTEMPTS {
+            let owner = match guess.take() {
+                Some(rank) => Some(rank),
+                None => {
+                    let Some(head) =
+                        self.listing(file.key).await?.head().filter(|head| head.id == file.id)
+                    else {
+                        self.take_gone(file, false);
+                        return Ok(false);
+                    };
+                    refusals = if last_head.replace(head) == Some(head) { refusals + 1 } else { 0 };
+                    head.owner()
+                }
+            };
+            let remote = owner.filter(|rank| *rank != self.me && refusals < MAX_REFUSALS);
+            let mut answer = None;
+            if let Some(rank) = remote {
+                answer = self.ask_rank(rank, file, &job).await?;
+            }
+            let started = self.now();
+            let answer = match answer {
+                Some(answer) => answer,
+                None => {
+                    let errand = Errand {
+                        from: self.me,
+                        file,
+                        job: job.clone(),
+                        anchor: anchor.cloned(),
+                        over: owner,
+                    };
+                    self.submit(errand).await?
+                }
+            };
+            match answer {
+                Answer::Done(notice) => {
+                    self.take_notice(&notice);
+                    return Ok(true);
+                }
+                Answer::Gone => return Ok(false),
+                Answer::NotOwner(next) => guess = next.filter(|_| attempt % 4 != 3),
+            }
+            // Rivals that cannot hear each other must each be left time for a whole epoch.
+            let epoch = if attempt > 2 { self.now().since(started) * 4 } else { Duration::ZERO };
+            let pause = Duration::from_millis((1 << attempt.min(9)) - 1) + epoch;
+            self.runtime.jitter(pause.min(MAX_PAUSE)).await;
+        }
+        Err(Error::new(Errno::BUSY, "other ranks keep taking the file over"))
+    }
+
+    fn likely_owner(&self, file: File) -> Option<RankId> {
+        if self.desks.borrow().contains_key(&file.key) {
+            return Some(self.me);
+        }
+        self.members_of(file.key)
+            .iter()
+            .filter(|member| member.file() == file)
+            .find_map(|member| member.owner.get())
+    }
+
+    /// Gives None if this rank should do the job itself. An edit it always does, which makes it certain
+    /// that no late copy of a request edits the file again.
+    async fn ask_rank(
+        self: &Rc<Self>,
+        rank: RankId,
+        file: File,
+        job: &Job,
+    ) -> Result<Option<Answer>> {
+        let ask = if let Job::Ask(ask) = job { *ask } else { Ask::Yield };
+        match self.call(rank, Request::Ask(file, ask)).await {
+            Ok(Reply::Answer(Answer::NotOwner(Some(next))))
+                if next == self.me && ask == Ask::Yield =>
+            {
+                Ok(None)
+            }
+            Ok(Reply::Answer(answer)) => Ok(Some(answer)),
+            Ok(reply) => Err(unexpected(&reply)),
+            Err(error) if is_silence(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn serve_ask(
+        self: &Rc<Self>,
+        from: RankId,
+        file: File,
+        ask: Ask,
+    ) -> Result<Answer> {
+        if self.leaving.get() {
+            return Ok(Answer::NotOwner(None));
+        }
+        self.submit(Errand { from, file, job: Job::Ask(ask), anchor: None, over: None }).await
+    }
+}

@@ -69,6 +69,8 @@ impl Journal {
         for (serial, found) in found {
             inner.restore(serial, found, rank, now);
         }
+        // Segments that hold nothing would otherwise count as in use.
+        inner.log.trim();
         Ok((Self { inner: Mutex::new(inner), room: Condvar::new() }, damage))
     }
 }

@@ -113,8 +113,12 @@ impl Owner {
             }
             (member.mark, member.voided, proposal.attended) =
                 (member.mark.max(described.from), None, true);
-            let late_before =
-                if member.missed { self.newest.get().unwrap_or(Stamp::MAX) } else { Stamp::MIN };
+            let late_before = match member.missed {
+                false => Stamp::MIN,
+                // Recovered stamps come by way of the wall clock, which may have stepped.
+                true if member.holder != member.stream.rank => Stamp::MAX,
+                true => self.newest.get(),
+            };
             inputs.push(Input { holder: member.holder, offset, late_before, described });
             true
         });

@@ -69,8 +69,8 @@ struct Owner {
     /// Counts cuts, so that a waiter is only answered by one that came after it.
     cuts: Cell<u64>,
     last_cut: Cell<Stamp>,
-    /// The time of the newest record merged so far, if this task merged it.
-    newest: Cell<Option<Stamp>>,
+    /// No record that is merged so far is newer than this.
+    newest: Cell<Stamp>,
     watched_until: Cell<Stamp>,
     /// Epochs are halved each time that the backing has no room to stage one.
     halvings: Cell<u32>,
@@ -176,7 +176,7 @@ impl Owner {
             waiters: RefCell::default(),
             cuts: Cell::new(0),
             last_cut: Cell::new(Stamp::MIN),
-            newest: Cell::new(None),
+            newest: Cell::new(core.now()),
             watched_until: Cell::new(Stamp::MIN),
             halvings: Cell::new(0),
             alone: Cell::new(false),

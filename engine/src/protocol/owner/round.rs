@@ -262,7 +262,7 @@ impl Owner {
         let aggregators = self.aggregators(&inputs, &plan);
         let shares = plan.shares(&inputs, aggregators.len(), settings.stripe, settings.block);
         let blocks = self.stage_shares(aggregators.into_iter().zip(shares), &mut proposal).await?;
-        self.newest.set(self.newest.get().max(Some(plan.newest)));
+        self.newest.update(|newest| newest.max(plan.newest));
         proposal.state.len += plan.batch.summary.len;
         proposal.state.indexed = true;
         proposal.entries.push(Entry::Batch(plan.batch));

@@ -3,6 +3,8 @@
 use super::desk::Job;
 use super::round::Proposal;
 use super::{Halt, Owner};
+use crate::Result;
+use crate::format::envelope::Enveloped;
 use crate::format::frame::{EditId, Moment, Work};
 use crate::format::index::Entry;
 use crate::protocol::Edit;
@@ -11,6 +13,9 @@ use crate::protocol::plan::Input;
 
 /// How many edits a frame remembers. An editor needs its own only until it next reads the head.
 const REMEMBERED_EDITS: usize = 32;
+
+/// Half of a stage log's reserve.
+const MAX_CARRIED: u32 = 128 << 10;
 
 impl Owner {
     pub(super) fn next_edit(&self) -> Option<(EditId, Edit)> {
@@ -24,8 +29,10 @@ impl Owner {
     /// that is the only way forward.
     pub(super) fn can_truncate_instead(&self) -> bool {
         match (self.next_edit(), &self.frame().work) {
-            (Some((_, Edit::Truncate(len))), Work::Append(blocks)) => {
-                self.durable.get() && blocks.first().is_some_and(|block| len <= block.offset)
+            (Some((id, Edit::Truncate(len))), Work::Append(blocks)) => {
+                self.durable.get()
+                    && !self.frame().state.edits.contains(&id)
+                    && blocks.first().is_some_and(|block| len <= block.offset)
             }
             _ => false,
         }
@@ -37,6 +44,7 @@ impl Owner {
             return self.confirm(proposal.progress).await;
         }
         self.inspect(&mut proposal).await?;
+        self.carry_index(&mut proposal).await?;
         let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposal.state.len);
         let terms = Terms {
             limit: (!drops_pending).then_some((0, 0)),
@@ -87,6 +95,25 @@ impl Owner {
         self.decide(proposal).await?;
         drop(staged);
         self.conclude(progress).await
+    }
+
+    /// Takes over the index entries of an unfinished append that a truncation overtakes. They keep
+    /// their place, since the append's writer may yet write them. Too many for the reserve leave a gap.
+    async fn carry_index(&self, proposal: &mut Proposal) -> Result<()> {
+        let unwritten = self.frame().index.filter(|_| !self.head.get().is_finished());
+        let Some(block) = unwritten.filter(|block| block.len <= MAX_CARRIED) else { return Ok(()) };
+        let bytes = match self.core.staged(&block).await {
+            // See `write_index`.
+            Err(error) if error.is_damage() => return Ok(()),
+            bytes => bytes?,
+        };
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            proposal.entries.push(Entry::decode(rest)?);
+            rest = &rest[Entry::encoded_len(rest)?..];
+        }
+        proposal.state.index_len = block.offset;
+        Ok(())
     }
 
     /// Leaves word for the members that missed a truncation, on their own clocks where possible.

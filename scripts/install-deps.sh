@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs the Debian packages that are missing for each named set.
+# Installs the Debian and Python packages that are missing for each named set.
 #
 #   scripts/install-deps.sh build|test|lint|nfs|gluster|bench...
 set -euo pipefail
@@ -10,7 +10,7 @@ packages_of() {
     case $1 in
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
-        test) echo "$(packages_of build)" python3 iproute2 nftables util-linux ;;
+        test) echo "$(packages_of build)" python3-venv iproute2 nftables util-linux ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;
@@ -89,14 +89,25 @@ install_rust() {
     rustup default stable
 }
 
+# The tests read exports back with ADIOS2's own reader.
+install_adios2() {
+    local tools=${CARGO_TARGET_DIR:-$root/target}/python-tools
+    [[ " $* " = *" test "* ]] || return 0
+    "$tools/bin/python" -c 'import adios2' 2>/dev/null && return
+    python3 -m venv "$tools"
+    "$tools/bin/pip" install --quiet 'adios2>=2.12,<3'
+}
+
 packages=
 for set in "${@:-build}"; do
     packages+=" $(packages_of "$set")"
 done
 if ! command -v apt-get >/dev/null; then
     echo "install-deps: no apt here; assuming Rust and the equivalents of:$packages" >&2
+    install_adios2 "$@"
     exit 0
 fi
 mapfile -t packages < <(xargs -n1 <<<"$packages" | sort -u)
 install "${packages[@]}"
 install_rust
+install_adios2 "$@"

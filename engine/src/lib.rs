@@ -4,9 +4,11 @@
 //! ranks; it performs no I/O, and asks its driver for [`backing::Op`]s and messages instead.
 
 pub mod backing;
+pub mod bp;
 pub mod catalog;
 mod error;
 pub mod format;
+pub mod history;
 mod ids;
 pub mod journal;
 pub mod protocol;

@@ -1,0 +1,119 @@
+//! One step of global arrays, so that `payload` is the main file. Each data file has one group.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+
+use rustix::io::Errno;
+
+use super::indices::Indices;
+use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
+use super::output::Sink;
+use super::rows::{Bounds, Census, Share};
+use crate::history::History;
+use crate::{Error, Result};
+
+const COLUMN_BUFFER: usize = 512 << 10;
+
+/// How much of the payload is copied between reports of progress.
+const STRIDE: u64 = 8 << 20;
+
+/// Returns the length of the first data file.
+pub fn write(
+    history: &History,
+    census: &Census,
+    attributes: &[Attribute],
+    files: &[&File],
+    indices: &mut Indices,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<u64> {
+    let mut blocks: Vec<_> = census.shares.iter().map(|share| blocks_of(share, census)).collect();
+    let places: Vec<_> =
+        blocks.iter().map(|blocks| group(0, blocks, &[]).element_offsets()).collect();
+    let bounds = std::thread::scope(|scope| {
+        let copy = scope.spawn(|| {
+            (census.shares.iter().zip(files).zip(&places)).try_for_each(
+                |((share, file), places)| {
+                    copy_payload(history.main_file(), share, file, places[PAYLOAD], progress)
+                },
+            )
+        });
+        let bounds = write_columns(history, census, files, &places);
+        copy.join().expect("a copy does not panic").and(bounds)
+    })?;
+    for (blocks, bounds) in blocks.iter_mut().zip(bounds) {
+        blocks.iter_mut().zip(bounds.0).for_each(|(block, bounds)| block.bounds = bounds);
+    }
+    // The export of an empty file still has its attributes.
+    blocks.resize(blocks.len().max(1), Vec::new());
+    let mut ends = Vec::new();
+    for (number, (blocks, file)) in blocks.iter().zip(files).enumerate() {
+        let mut sink = Sink::new(file, 0, 4096);
+        group(number as u32, blocks, if number == 0 { attributes } else { &[] }).write(
+            &mut sink,
+            indices,
+            |_, len, sink| sink.skip(len),
+        )?;
+        sink.flush()?;
+        ends.push(sink.offset());
+    }
+    Ok(ends[0])
+}
+
+fn group<'a>(number: u32, blocks: &'a [Block], attributes: &'a [Attribute]) -> Group<'a> {
+    Group { step: 1, rank: number, subfile: number, blocks, attributes }
+}
+
+fn blocks_of(share: &Share, census: &Census) -> Vec<Block> {
+    let block = |count, shape, start| Block { count, shape, start, ..Block::default() };
+    let mut blocks = vec![block(share.rows, census.rows, share.first_row); VARIABLES.len()];
+    blocks[PAYLOAD] = block(share.len, census.len, share.offset);
+    blocks
+}
+
+/// Lets the kernel copy, or share, the bytes. Nothing else uses the two files' positions meanwhile.
+fn copy_payload(
+    mut main: &File,
+    share: &Share,
+    mut out: &File,
+    at: u64,
+    progress: &dyn Fn(u64),
+) -> Result<()> {
+    main.seek(SeekFrom::Start(share.offset))?;
+    out.seek(SeekFrom::Start(at))?;
+    let mut left = share.len;
+    while left > 0 {
+        let copied = io::copy(&mut main.take(left.min(STRIDE)), &mut out)?;
+        if copied == 0 {
+            return Err(Error::new(Errno::AGAIN, "the file was truncated meanwhile; try again"));
+        }
+        left -= copied;
+        progress(copied);
+    }
+    Ok(())
+}
+
+/// Writes every variable but the payload, and returns the bounds in each share.
+fn write_columns(
+    history: &History,
+    census: &Census,
+    files: &[&File],
+    places: &[Vec<u64>],
+) -> Result<Vec<Bounds>> {
+    let mut bounds = Vec::new();
+    let (mut sinks, mut left) = (Vec::<Sink<'_>>::new(), 0);
+    census.walk(history, |row, _| {
+        if left == 0 {
+            let share = bounds.len();
+            sinks.iter_mut().try_for_each(Sink::flush)?;
+            let sink = |at: &u64| Sink::new(files[share], *at, COLUMN_BUFFER);
+            sinks = places[share][..PAYLOAD].iter().map(sink).collect();
+            left = census.shares[share].rows;
+            bounds.push(Bounds::EMPTY);
+        }
+        left -= 1;
+        bounds.last_mut().expect("a share has begun").include(&row);
+        (0..PAYLOAD).try_for_each(|id| row.put(id, &mut sinks[id]))
+    })?;
+    sinks.iter_mut().try_for_each(Sink::flush)?;
+    Ok(bounds)
+}

@@ -26,6 +26,7 @@ pub enum Command {
     /// Comes first. Starts to merge what the journal holds from the `dead` incarnations.
     Start { dead: Vec<RankId> },
     /// Gives a handle on this rank's stream for a file, or `Unmanaged` if the file has no name left.
+    /// Like `Edit`, fails with `ESTALE` if the file has moved and come to rest: open its path again.
     Open(Anchor),
     /// Puts on stable storage what this rank has taken so far: for one file, or for all.
     Sync(Option<FileKey>),
@@ -124,13 +125,24 @@ impl Core {
     }
 
     async fn open(self: &Rc<Self>, anchor: &Anchor) -> Result<Outcome> {
-        while !self.joining.borrow_mut().insert(anchor.inode) {
+        let attempt = async || match self.locate(anchor.inode).await? {
+            // Handles on a moved file's old and new inodes must end up with one stream.
+            found @ Some((key, _)) if key.0 != anchor.inode => {
+                self.in_turn(key.0, self.try_open(anchor, found)).await
+            }
+            found => self.try_open(anchor, found).await,
+        };
+        self.in_turn(anchor.inode, self.restarting(attempt)).await
+    }
+
+    async fn in_turn<T>(&self, inode: u64, joining: impl Future<Output = T>) -> T {
+        while !self.joining.borrow_mut().insert(inode) {
             self.vacated.wait().await;
         }
-        let opened = self.restarting(async || self.try_open(anchor).await).await;
-        self.joining.borrow_mut().remove(&anchor.inode);
+        let outcome = joining.await;
+        self.joining.borrow_mut().remove(&inode);
         self.vacated.raise();
-        opened
+        outcome
     }
 
     async fn restarting(
@@ -149,8 +161,11 @@ impl Core {
         ))
     }
 
-    async fn try_open(self: &Rc<Self>, anchor: &Anchor) -> Result<Option<Outcome>> {
-        let found = self.locate(anchor.inode).await?;
+    async fn try_open(
+        self: &Rc<Self>,
+        anchor: &Anchor,
+        found: Option<(FileKey, Head)>,
+    ) -> Result<Option<Outcome>> {
         let file = match found {
             Some((key, head)) => File { key, id: head.id },
             None => {

@@ -75,7 +75,10 @@ impl Core {
                 Answer::NotOwner(next) => guess = next.filter(|_| attempt % 4 != 3),
             }
             // Rivals that cannot hear each other must each be left time for a whole epoch.
-            let epoch = if attempt > 2 { self.now().since(started) * 4 } else { Duration::ZERO };
+            // A wait for a silent rank is no measure of that, since it is not made twice.
+            let spent = self.now().since(started);
+            let spent = spent.checked_sub(self.settings.deadline).unwrap_or(spent);
+            let epoch = if attempt > 2 { spent * 4 } else { Duration::ZERO };
             let pause = Duration::from_millis((1 << attempt.min(9)) - 1) + epoch;
             self.runtime.jitter(pause.min(MAX_PAUSE)).await;
         }

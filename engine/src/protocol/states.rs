@@ -16,6 +16,9 @@ use crate::{Epoch, Error, FileKey, Result};
 /// Most frames fit in one read of this size.
 const FIRST_READ: usize = 4096;
 
+/// How many listings in a row must lack the head before it counts as gone.
+const HEADLESS_LISTINGS: u32 = 6;
+
 /// State that a frame names must be there.
 pub fn missing_is_damage(error: Error) -> Error {
     if error.is_missing() { Error::damaged(error.to_string()) } else { error }
@@ -43,7 +46,18 @@ impl Core {
         Ok(bytes)
     }
 
+    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed.
     pub(super) async fn listing(&self, key: FileKey) -> Result<Listing> {
+        for _ in 1..HEADLESS_LISTINGS {
+            let listing = self.list(key).await?;
+            if listing.items.is_empty() || listing.head().is_some() || listing.alias().is_some() {
+                return Ok(listing);
+            }
+        }
+        self.list(key).await
+    }
+
+    async fn list(&self, key: FileKey) -> Result<Listing> {
         match self.runtime.perform(Op::List(Name::state(key))).await {
             Ok(Output::Names(names)) => Ok(Listing::parse(key, &names)),
             Ok(_) => unreachable!("see Op::List"),
@@ -63,8 +77,7 @@ impl Core {
         {
             return Ok(Some((key, head)));
         }
-        // A listing can miss a head that is being renamed, so one is not enough.
-        if !listing.items.is_empty() && self.listing(listing.key).await? == listing {
+        if !listing.items.is_empty() {
             self.clear(&listing).await?;
         }
         Ok(None)
@@ -91,7 +104,14 @@ impl Core {
         let from = Name::item(key, Item::Head(head));
         let to = Name::top(LOST).join(format_args!("index.{}", head.id));
         match self.run(if keep_index { Op::Rename { from, to } } else { Op::Unlink(from) }).await {
-            Err(error) if error.is_missing() => return Ok(false),
+            // NFS may say so of a removal that happened.
+            Err(error) if error.is_missing() => {
+                listing = self.listing(key).await?;
+                if listing.head().is_some() {
+                    return Ok(false);
+                }
+                return self.clear(&listing).await.map(|()| false);
+            }
             removed => removed?,
         }
         listing.items.retain(|item| !matches!(item, Item::Head(_)));

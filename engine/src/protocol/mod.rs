@@ -6,6 +6,16 @@
 //!
 //! Messages may be lost, doubled, delayed and reordered. Operations may finish in any order.
 
+/// Runs a statement if a test has planted this bug. Without the feature, it expands to nothing.
+macro_rules! if_planted {
+    ($bug:ident, $statement:expr) => {
+        #[cfg(feature = "planted-bugs")]
+        if $crate::protocol::planted::PLANTED.get() == Some($crate::protocol::planted::Bug::$bug) {
+            $statement;
+        }
+    };
+}
+
 mod aggregator;
 mod calls;
 mod clock;
@@ -16,6 +26,8 @@ mod message;
 mod origin;
 mod owner;
 mod plan;
+#[cfg(feature = "planted-bugs")]
+pub mod planted;
 mod route;
 mod runtime;
 mod stage;

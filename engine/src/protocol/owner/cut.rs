@@ -93,6 +93,7 @@ impl Owner {
                 resumed.get(&member.stream).filter(|holder| responses.contains_key(holder))
             {
                 (member.holder, member.missed, proposal.attended) = (*holder, true, true);
+                if_planted!(ForgetMark, member.mark = 0);
                 return true;
             }
             let answer = responses.get_mut(&member.holder).and_then(

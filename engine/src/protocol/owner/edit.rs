@@ -44,6 +44,10 @@ impl Owner {
             return self.confirm(proposal.progress).await;
         }
         self.inspect(&mut proposal).await?;
+        if proposal.state.pin.is_none() {
+            // The edit was refused, since its anchor cannot pin the file.
+            return Ok(());
+        }
         self.carry_index(&mut proposal).await?;
         let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposal.state.len);
         let terms = Terms {
@@ -54,6 +58,7 @@ impl Owner {
         let inputs = self.cut(&mut proposal, terms).await;
         // Records that the cut neither merges nor drops are still due to those who wait.
         let progress = if drops_pending { proposal.progress } else { Default::default() };
+        if_planted!(TruncateUnderWriter, proposal.state.unconfirmed.clear());
         let unsafe_in_place = !proposal.state.unconfirmed.is_empty();
         let (core, state) = (&self.core, &mut proposal.state);
         let mut staged = None;
@@ -118,6 +123,7 @@ impl Owner {
 
     /// Leaves word for the members that missed a truncation, on their own clocks where possible.
     fn void_absent(&self, proposal: &mut Proposal, inputs: &[Input]) {
+        if_planted!(ForgetTruncation, return);
         let at = proposal.progress.complete_to;
         let mut answered = inputs.iter().peekable();
         for member in &mut proposal.state.members {

@@ -9,6 +9,7 @@ mod desk;
 mod edit;
 mod finish;
 mod moving;
+mod restore;
 mod round;
 
 use std::cell::{Cell, RefCell};
@@ -232,10 +233,18 @@ impl Owner {
             } else {
                 0
             };
+            let outcome = match outcome {
+                Err(Halt::Retry(_) | Halt::Failed(_)) if !self.head_is_unchanged().await => {
+                    Err(Halt::Deposed)
+                }
+                outcome => outcome,
+            };
             match outcome {
                 Ok(()) => {}
-                Err(Halt::Deposed) => return None,
-                Err(_) if !self.head_is_unchanged().await => return None,
+                Err(Halt::Deposed) => {
+                    self.restore_if_headless().await;
+                    return None;
+                }
                 Err(Halt::Retry(_)) if failures <= QUIET_RETRIES => {
                     core.runtime.sleep(backoff(failures) / 4).await
                 }

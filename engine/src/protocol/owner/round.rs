@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::desk::{Job, Progress};
 use super::{Halt, Owner};
-use crate::backing::Stat;
+use crate::backing::{Anchor, Stat};
 use crate::format::frame::{Block, Pin, State, Unconfirmed, Work};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
@@ -179,6 +179,12 @@ impl Owner {
     /// Pins the main file if a request needs it, and takes in what was done to it from outside.
     pub(super) async fn inspect(&self, proposal: &mut Proposal) -> Result<(), Halt> {
         let state = &mut proposal.state;
+        if state.pin.is_none() {
+            let moved = |anchor: &Anchor| anchor.inode != state.inode;
+            for waiter in self.extract(|waiter| waiter.errand.anchor.as_ref().is_some_and(moved)) {
+                waiter.answer(Err(Error::new(Errno::STALE, "the file has moved to a fresh inode")));
+            }
+        }
         let anchor = self.waiters.borrow().iter().find_map(|waiter| waiter.errand.anchor.clone());
         let stat = match (state.pin, anchor) {
             (Some(_), anchor) => {
@@ -188,9 +194,6 @@ impl Owner {
                 self.stat_main(state).await?
             }
             (None, None) => return Ok(()),
-            (None, Some(anchor)) if anchor.inode != state.inode => {
-                return Err(Error::new(Errno::STALE, "the file has moved to a fresh inode").into());
-            }
             (None, Some(anchor)) if anchor.birth.contradicts(state.birth) => {
                 return self.remove(false).await;
             }

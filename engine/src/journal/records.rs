@@ -306,6 +306,8 @@ impl Stream {
     fn drop_parts(&mut self, log: &mut Log, source: Source, keep: usize) {
         let Some(draft) = self.drafts.get_mut(&source) else { return };
         for at in draft.parts.drain(keep..) {
+            // Recovery takes a gap in the numbers for damage.
+            draft.parts_made -= 1;
             let len = log.header(at).len() as u64;
             draft.len -= len;
             self.held_bytes -= len;

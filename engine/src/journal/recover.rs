@@ -38,6 +38,8 @@ struct Found {
     sealed: Vec<Place>,
     /// With each part's draft and number, and whether it is a [`Kind::Piece`].
     held: Vec<((u32, u64), bool, Location)>,
+    /// The drafts of which a part has a bad payload.
+    broken: BTreeSet<u32>,
 }
 
 impl Journal {
@@ -110,6 +112,7 @@ fn scan(
             damage.extend(unreadable_from.take().map(|offset| Damage { segment, offset }));
             let seal = header.seal();
             if !sound() || payload.is_empty() {
+                stream.broken.insert(header.draft().0);
                 damage.push(Damage { segment, offset });
             } else if header.is_sealed() && seal.position < 1 << 62 {
                 stream.sealed.push(Place { position: seal.position, at });
@@ -130,7 +133,7 @@ impl Inner {
     fn restore(
         &mut self,
         serial: u64,
-        Found { info, mut sealed, mut held }: Found,
+        Found { info, mut sealed, mut held, broken }: Found,
         rank: RankId,
         now: Stamp,
     ) {
@@ -173,9 +176,13 @@ impl Inner {
         held.sort_by_key(|(part, ..)| *part);
         let trusted = known && stream.info.host.boot == self.host.boot;
         for draft in held.chunk_by(|a, b| a.0.0 == b.0.0) {
+            let ((number, _), _, last) = draft[draft.len() - 1];
+            // A sealed part here says that more of its record follows.
             let intact = trusted
-                && draft[0].0.0 != 0
-                && draft.windows(2).all(|pair| pair[0].0.1 < pair[1].0.1);
+                && number != 0
+                && !broken.contains(&number)
+                && !log.header(last).is_sealed()
+                && draft.windows(2).all(|pair| pair[1].0.1 - pair[0].0.1 == 1);
             let whole = if intact {
                 draft.iter().rposition(|(_, piece, _)| !piece).map_or(0, |last| last + 1)
             } else {

@@ -1,0 +1,124 @@
+//! The checks that are made once every rank has stopped.
+
+use plaitfs_engine::format::envelope::Enveloped;
+use plaitfs_engine::format::index::Entry;
+use plaitfs_engine::format::layout::{LOST, Name, PEERS, STAGE, TEMP};
+use plaitfs_engine::format::listing::{Item, Phase};
+
+use crate::ledger::{Edit, File};
+use crate::scenario::Climate;
+use crate::server::TOP;
+use crate::world::{Time, World};
+
+/// A record as the index has it.
+struct Indexed {
+    offset: usize,
+    number: usize,
+    late: bool,
+}
+
+impl World {
+    pub fn audit_records(&self) {
+        let (ledger, server) = (&self.ledger, &self.server);
+        for (number, record) in ledger.records.iter().enumerate().filter(|(_, r)| !r.wiped) {
+            ledger.check_safe(number, server);
+            // A record that no cut could reach, because its rank was dead, must be kept.
+            let file = &ledger.files[record.file];
+            let mut cuts = file.cuts().filter(|cut| ledger.may_drop(cut, record));
+            let missed = |cut: &Edit| {
+                record.dead.is_some_and(|(from, to)| from < cut.began && cut.ended < to)
+            };
+            if record.shown.is_none() && cuts.all(missed) {
+                let saved = ledger.is_in_lost_and_found(record, server);
+                assert!(saved, "record {number} of a dead rank is not in lost+found");
+            }
+        }
+        let lost = server.names(server.top(LOST));
+        let excusable = self.scenario.climate != Climate::Calm
+            && ledger.files.iter().any(|file| file.cuts().next().is_some());
+        let is_record = |name: &String| !name.starts_with("index.") && !name.contains(".outside.");
+        let removed = ledger.files.iter().any(File::is_removed);
+        let expected = |name| (excusable || removed) && is_record(name);
+        assert!(lost.iter().all(expected), "lost+found has {lost:?}");
+        for file in ledger.files.iter().filter(|file| !file.is_removed()) {
+            self.audit_order(&self.audit_index(file));
+        }
+    }
+
+    fn audit_index(&self, file: &File) -> Vec<Indexed> {
+        let inode = self.server.lookup((TOP, &file.path)).unwrap();
+        assert!(self.server.inodes[inode].bytes == file.shown, "{} has hidden bytes", file.path);
+        let listing = self.server.look(inode);
+        let index = listing.head().map(|head| Name::item(listing.key, Item::Head(head)));
+        let index = index.map(|name| &self.server.inodes[self.server.find(&name).unwrap()].bytes);
+        let (mut rest, mut indexed) = (index.map_or(&[][..], |bytes| bytes), Vec::new());
+        while !rest.is_empty() {
+            match Entry::decode(rest).expect("the index is damaged") {
+                Entry::Batch(batch) => {
+                    for entry in batch.records().map(Result::unwrap) {
+                        let author = batch.authors[entry.author as usize];
+                        let number = author.writer.pid as usize;
+                        let record = &self.ledger.records[number];
+                        assert_eq!(
+                            (entry.len, entry.crc, &batch.origins[author.origin as usize].host),
+                            (
+                                record.bytes.len() as u64,
+                                crc32fast::hash(&record.bytes),
+                                &format!("node{}", record.node)
+                            ),
+                            "the index misdescribes record {number}"
+                        );
+                        indexed.push(Indexed {
+                            offset: entry.offset as usize,
+                            number,
+                            late: author.late,
+                        });
+                    }
+                }
+                Entry::Truncate { len } => indexed.retain(|entry| entry.offset < len as usize),
+                Entry::Overwrite { .. } | Entry::Snapshot(_) => {}
+            }
+            rest = &rest[Entry::encoded_len(rest).unwrap()..];
+        }
+        let places: Vec<_> = indexed.iter().map(|entry| (entry.offset, entry.number)).collect();
+        assert_eq!(places, file.records, "the index does not match {}", file.path);
+        indexed
+    }
+
+    fn audit_order(&self, indexed: &[Indexed]) {
+        let (mut newest, slack) = (Time::MIN, self.ledger.slack());
+        for Indexed { number, late, .. } in indexed {
+            let at = self.ledger.records[*number].at;
+            assert!(
+                *late || newest <= at + slack,
+                "record {number} is out of time order, and not late"
+            );
+            assert!(!late || self.scenario.climate != Climate::Calm, "record {number} is late");
+            newest = if *late { newest } else { newest.max(at) };
+        }
+    }
+
+    /// A clean shutdown leaves nothing of the rank's, unless the backing failed it.
+    pub fn audit_leavings(&self) {
+        assert_eq!(self.server.names(self.server.top(PEERS)), [""; 0], "cards are left");
+        let dirs = if self.scenario.rates.fail_op == 0.0 { &[STAGE, TEMP][..] } else { &[STAGE] };
+        for name in dirs.iter().flat_map(|dir| self.server.names(self.server.top(dir))) {
+            let mut stopped = self.daemons.iter().filter(|daemon| daemon.stopped_cleanly);
+            assert!(
+                !stopped.any(|daemon| name.starts_with(&daemon.id.to_string())),
+                "{name} is left"
+            );
+        }
+    }
+
+    pub fn audit_rest(&self) {
+        for listing in self.server.keys().into_iter().map(|key| self.server.listing(key)) {
+            let active = |item: &Item| match item {
+                Item::Head(head) => head.phase != Phase::Resting,
+                Item::Pin(_) | Item::Swap(_) => true,
+                Item::Old { .. } | Item::Alias { .. } => false,
+            };
+            assert!(!listing.items.iter().any(active), "a file is not at rest: {listing:?}");
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! What users were told, and what a mount would have shown after each change to the backing. The
+//! promises are checked against these as the run goes; a broken one panics.
+
+use plaitfs_engine::format::layout::LOST;
+use plaitfs_engine::protocol::Status;
+
+use crate::server::{Server, TOP};
+use crate::world::{MILLI, Time};
+
+pub struct Record {
+    pub file: usize,
+    pub node: usize,
+    /// When its writer opened the file, and when it appended.
+    pub opened: Time,
+    pub at: Time,
+    /// Starts with the record's number.
+    pub bytes: Vec<u8>,
+    /// When it appeared in the main file.
+    pub shown: Option<Time>,
+    pub wiped: bool,
+    /// When its rank was killed, and when that node next started.
+    pub dead: Option<(Time, Time)>,
+}
+
+impl Record {
+    pub fn new(file: usize, node: usize, (opened, at): (Time, Time), bytes: Vec<u8>) -> Self {
+        Self { file, node, opened, at, bytes, shown: None, wiped: false, dead: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Truncate(usize),
+    Overwrite(usize, u8),
+    Unlink,
+}
+
+#[derive(Debug)]
+pub struct Edit {
+    pub change: Change,
+    pub began: Time,
+    /// An edit that failed, or whose rank was killed, never ends: it may take effect at any time.
+    pub ended: Time,
+}
+
+#[derive(Default)]
+pub struct File {
+    pub path: String,
+    pub shown: Vec<u8>,
+    /// The offset and number of each record in `shown`.
+    pub records: Vec<(usize, usize)>,
+    pub edits: Vec<Edit>,
+    shrinkings: usize,
+}
+
+impl File {
+    pub fn is_removed(&self) -> bool {
+        self.edits.iter().any(|edit| edit.change == Change::Unlink)
+    }
+
+    /// The edits that drop records.
+    pub fn cuts(&self) -> impl Iterator<Item = &Edit> {
+        self.edits.iter().filter(|edit| !matches!(edit.change, Change::Overwrite(..)))
+    }
+
+    fn is_doing(&self, change: Change) -> bool {
+        self.edits.iter().any(|edit| edit.ended == Time::MAX && edit.change == change)
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub records: Vec<Record>,
+    pub files: Vec<File>,
+    /// The one node that was struck, if only one may be.
+    pub victim: Option<usize>,
+    /// Since when every rank has been running, and within reach.
+    pub recovered_at: Option<Time>,
+    clock_error: Time,
+}
+
+impl Ledger {
+    pub fn created(&mut self, path: &str) {
+        self.files.push(File { path: path.to_owned(), ..File::default() });
+    }
+
+    pub fn file_at(&self, path: &str) -> usize {
+        self.files.iter().rposition(|file| file.path == path).unwrap()
+    }
+
+    pub fn note_clocks(&mut self, status: &Status) {
+        let errors = status.peers.iter().filter_map(|peer| peer.clock_error);
+        self.clock_error = errors.fold(self.clock_error, |most, e| most.max(e.as_nanos() as Time));
+    }
+
+    /// How far apart two ranks' calls must be for their order to be certain.
+    pub fn slack(&self) -> Time {
+        MILLI / 2 + 2 * self.clock_error
+    }
+
+    fn of_node(&mut self, node: usize) -> impl Iterator<Item = &mut Record> {
+        self.records.iter_mut().filter(move |record| record.node == node)
+    }
+
+    pub fn killed(&mut self, node: usize, now: Time) {
+        self.of_node(node).for_each(|record| _ = record.dead.get_or_insert((now, Time::MAX)));
+    }
+
+    pub fn restarted(&mut self, node: usize, now: Time) {
+        let deaths = self.of_node(node).filter_map(|record| record.dead.as_mut());
+        deaths.for_each(|(_, until)| *until = now.min(*until));
+    }
+
+    pub fn wiped(&mut self, node: usize) {
+        self.of_node(node).for_each(|record| record.wiped = true);
+    }
+
+    pub fn begin(&mut self, file: usize, change: Change, now: Time) -> usize {
+        self.files[file].edits.push(Edit { change, began: now, ended: Time::MAX });
+        self.files[file].edits.len() - 1
+    }
+
+    /// Chooses an edit that leaves whole records. Only truncations to nothing may overlap.
+    pub fn begin_edit(
+        &mut self,
+        file: usize,
+        rng: &mut fastrand::Rng,
+        now: Time,
+    ) -> Option<(usize, Change)> {
+        let File { edits, records, .. } = &self.files[file];
+        let running: Vec<_> = edits.iter().filter(|edit| edit.ended == Time::MAX).collect();
+        let change = match (rng.u8(0..4), rng.choice(records).filter(|_| running.is_empty())) {
+            _ if running.iter().any(|edit| edit.change != Change::Truncate(0)) => return None,
+            (0, Some((offset, _))) => Change::Truncate(*offset),
+            (1, Some((offset, _))) => Change::Overwrite(*offset, b'A' + edits.len() as u8 % 26),
+            _ => Change::Truncate(0),
+        };
+        Some((self.begin(file, change, now), change))
+    }
+
+    pub fn end_edit(&mut self, file: usize, number: usize, now: Time) {
+        let (slack, file) = (self.slack(), &mut self.files[file]);
+        file.edits[number].ended = now;
+        let Edit { change, began, .. } = file.edits[number];
+        match change {
+            _ if file.is_removed() => {}
+            Change::Overwrite(offset, byte) => {
+                assert_eq!(file.shown[offset], byte, "an overwrite returned, and did nothing");
+            }
+            Change::Truncate(len) => {
+                for (_, record) in file.records.iter().filter(|(offset, _)| *offset >= len) {
+                    let older = self.records[*record].at + slack < began;
+                    assert!(!older, "record {record} outlived a truncation");
+                }
+            }
+            Change::Unlink => {}
+        }
+    }
+
+    /// Compares what a mount would show now with what it showed before.
+    pub fn watch(&mut self, server: &Server, now: Time) {
+        for number in 0..self.files.len() {
+            let file = &mut self.files[number];
+            if file.is_removed() {
+                continue;
+            }
+            let inode = server.lookup((TOP, &file.path)).expect("a main file has vanished");
+            let visible = server.visible(inode);
+            if visible == file.shown {
+                continue;
+            }
+            let (path, len) = (&file.path, visible.len());
+            if len < file.shown.len() {
+                file.shrinkings += 1;
+                let asked =
+                    file.is_doing(Change::Truncate(len)) && file.shrinkings <= file.cuts().count();
+                assert!(asked, "bytes moved: {path} shrank from {} to {len}", file.shown.len());
+                file.records.retain(|(offset, _)| *offset < len);
+            }
+            for (offset, (old, new)) in file.shown.iter().zip(visible).enumerate() {
+                let kept = old == new || file.is_doing(Change::Overwrite(offset, *new));
+                assert!(kept, "bytes moved: byte {offset} of {path} changed from {old} to {new}");
+            }
+            let mut offset = std::mem::replace(&mut file.shown, visible.to_vec()).len();
+            while offset < len {
+                offset += self.show(number, offset, &visible[offset..], now);
+            }
+        }
+    }
+
+    /// Takes in the record that has appeared at the start of `bytes`, and gives its length.
+    fn show(&mut self, file: usize, offset: usize, bytes: &[u8], now: Time) -> usize {
+        let digits = bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let number = str::from_utf8(&bytes[..digits]).unwrap().parse::<usize>().ok();
+        let whole = |record: &Record| record.file == file && bytes.starts_with(&record.bytes);
+        let Some(number) = number.filter(|number| self.records.get(*number).is_some_and(whole))
+        else {
+            let path = &self.files[file].path;
+            panic!(
+                "no whole record at {offset} of {path}: {:.80}",
+                bytes.escape_ascii().to_string()
+            );
+        };
+        let record = &self.records[number];
+        assert!(record.shown.is_none(), "record {number} was merged twice");
+        let overtook = |other: &Record| {
+            (other.file, other.node) == (file, record.node) && other.shown.is_some()
+        };
+        assert!(
+            !self.records[number..].iter().any(overtook),
+            "record {number} lost its rank's order"
+        );
+        let outlived = |cut: &Edit| record.at + self.slack() < cut.began && cut.ended < now;
+        assert!(!self.files[file].cuts().any(outlived), "record {number} outlived a truncation");
+        self.files[file].records.push((offset, number));
+        self.records[number].shown = Some(now);
+        self.records[number].bytes.len()
+    }
+
+    /// Whether a truncation or an unlink may have dropped the record, as it may one that was merged.
+    fn was_dropped(&self, record: &Record) -> bool {
+        self.files[record.file].cuts().any(|cut| self.may_drop(cut, record))
+    }
+
+    pub fn may_drop(&self, cut: &Edit, record: &Record) -> bool {
+        cut.change == Change::Unlink || record.at - self.slack() < cut.ended
+    }
+
+    pub fn is_in_lost_and_found(&self, record: &Record, server: &Server) -> bool {
+        let files = server.inodes[server.top(LOST)].entries.values();
+        let mut lines =
+            files.flat_map(|file| server.inodes[*file].bytes.split_inclusive(|b| *b == b'\n'));
+        lines.any(|line| line == record.bytes)
+    }
+
+    /// Checks that a record no longer depends on its journal.
+    pub fn check_safe(&self, number: usize, server: &Server) {
+        let record = &self.records[number];
+        if record.shown.is_some() || self.was_dropped(record) {
+            return;
+        }
+        // A rank that missed a truncation may be unable to tell which side of it a record is on.
+        let unsure = self.files[record.file].cuts().any(|cut| record.opened < cut.ended);
+        let saved = self.is_in_lost_and_found(record, server);
+        assert!(unsure && saved, "record {number} is not in its file (in lost+found: {saved})");
+    }
+
+    pub fn check_read(&self, number: usize, bytes: &[u8], began: Time, in_reach: bool) {
+        let file = &self.files[number];
+        if file.is_removed() || file.edits.iter().any(|edit| began <= edit.ended) {
+            return;
+        }
+        assert!(file.shown.starts_with(bytes), "a reader of {} saw other bytes", file.path);
+        let is_due = |record: &Record| record.file == number && record.at < began && in_reach;
+        for (offset, record) in &file.records {
+            let missed = *offset >= bytes.len() && is_due(&self.records[*record]);
+            assert!(!missed, "a reader missed record {record}");
+        }
+        for (index, record) in self.records.iter().enumerate() {
+            let excused =
+                record.wiped || file.cuts().any(|cut| record.opened < cut.ended + self.slack());
+            assert!(
+                !is_due(record) || record.shown.is_some() || excused,
+                "a reader missed record {index}"
+            );
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Virtual time: carries messages, operations and timeouts between ranks, with the faults of the moment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::channel::oneshot;
+use plaitfs_engine::backing::{Op, Output};
+use plaitfs_engine::journal::Journal;
+use plaitfs_engine::protocol::{Action, Event, Message, Outcome, Rank};
+use plaitfs_engine::{RankId, Result, Stamp};
+use rustix::io::Errno;
+
+use crate::client::{Client, Resolved};
+use crate::ledger::Ledger;
+use crate::scenario::{Rates, Scenario};
+use crate::server::Server;
+
+/// True time, in nanoseconds. No rank knows it.
+pub type Time = i64;
+pub const MICRO: Time = 1000;
+pub const MILLI: Time = 1000 * MICRO;
+pub const SECOND: Time = 1000 * MILLI;
+
+/// Prints a line of the run's history, when one seed is being replayed.
+macro_rules! trace {
+    ($world:expr, $($text:tt)*) => {
+        if $world.scenario.trace {
+            println!("{:10.6} {:.700}", $world.now as f64 / 1e9, format!($($text)*));
+        }
+    };
+}
+pub(crate) use trace;
+
+pub struct Node {
+    /// What its clock read at time zero.
+    pub boot: i64,
+    pub client: Client,
+    /// Its latest incarnation.
+    pub daemon: Option<usize>,
+    /// The incarnations whose journal it has, and whose cards it must remove.
+    pub dead: Vec<RankId>,
+    pub segments: Vec<(u32, Vec<u8>)>,
+    pub suspended_until: Time,
+}
+
+pub struct Daemon {
+    pub id: RankId,
+    pub node: usize,
+    /// None once it has ended.
+    pub rank: Option<Rank>,
+    pub journal: Arc<Journal>,
+    pub woken: Arc<AtomicBool>,
+    pub commands: BTreeMap<u64, oneshot::Sender<Result<Outcome>>>,
+    pub timeout: Option<Time>,
+    pub stopped_cleanly: bool,
+}
+
+/// Something that is due to happen to a daemon.
+pub enum Step {
+    Event(Event),
+    Resolve(u64, Op),
+    Land(u64, Op, Resolved),
+    Wake(oneshot::Sender<()>),
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub now: Time,
+    pub rng: fastrand::Rng,
+    pub rates: Rates,
+    /// From which node to which nothing gets through.
+    pub severed: BTreeSet<(usize, usize)>,
+    pub nodes: Vec<Node>,
+    pub daemons: Vec<Daemon>,
+    pub server: Server,
+    pub ledger: Ledger,
+    /// Of all that has happened.
+    pub digest: DefaultHasher,
+    queue: BTreeMap<(Time, u64), (Option<usize>, Step)>,
+    serial: u64,
+}
+
+impl World {
+    pub fn new(scenario: Scenario, mut rng: fastrand::Rng) -> Self {
+        let node = |_| Node {
+            boot: rng.i64(0..10 * 3600 * SECOND),
+            client: Client::new(scenario.through),
+            daemon: None,
+            dead: Vec::new(),
+            segments: Vec::new(),
+            suspended_until: 0,
+        };
+        Self {
+            nodes: (0..scenario.nodes).map(node).collect(),
+            scenario,
+            now: 0,
+            rng,
+            rates: Rates::default(),
+            severed: BTreeSet::new(),
+            daemons: Vec::new(),
+            server: Server::new(),
+            ledger: Ledger::default(),
+            digest: DefaultHasher::new(),
+            queue: BTreeMap::new(),
+            serial: 0,
+        }
+    }
+
+    pub fn serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.rng.f64() < probability
+    }
+
+    /// A span of up to `limit`, as likely to be a hundredth of it as a tenth.
+    pub fn span(&mut self, limit: Time) -> Time {
+        let limit = limit >> self.rng.u32(0..8);
+        self.rng.i64(0..=limit)
+    }
+
+    pub fn stamp(&self, node: usize) -> Stamp {
+        Stamp(self.nodes[node].boot + self.now)
+    }
+
+    pub fn schedule(&mut self, delay: Time, daemon: Option<usize>, step: Step) {
+        let key = (self.now + delay, self.serial());
+        self.queue.insert(key, (daemon, step));
+    }
+
+    pub fn step(&mut self) {
+        for daemon in 0..self.daemons.len() {
+            if self.daemons[daemon].woken.swap(false, Ordering::Relaxed) {
+                self.schedule(10 * MICRO, Some(daemon), Step::Event(Event::Journal));
+            }
+        }
+        let ((due, _), (daemon, step)) = self.queue.pop_first().expect("everything is stuck");
+        self.now = due;
+        (due, daemon).hash(&mut self.digest);
+        let Some(daemon) = daemon else {
+            let Step::Wake(sleeper) = step else { unreachable!("the rest is for daemons") };
+            return sleeper.send(()).unwrap_or(());
+        };
+        let node = self.daemons[daemon].node;
+        if self.daemons[daemon].rank.is_none() {
+            // What a killed process had sent to the server is carried out before its node is back.
+            if let Step::Land(id, op, resolved) = step
+                && self.nodes[node].daemon == Some(daemon)
+            {
+                self.land(daemon, id, &op, resolved);
+            }
+            return;
+        }
+        if self.nodes[node].suspended_until > due {
+            let delay = self.nodes[node].suspended_until - due + self.span(MILLI);
+            return self.schedule(delay, Some(daemon), step);
+        }
+        match step {
+            Step::Event(event) => self.deliver(daemon, event),
+            Step::Wake(sleeper) => sleeper.send(()).unwrap_or(()),
+            Step::Land(id, op, resolved) => self.land(daemon, id, &op, resolved),
+            Step::Resolve(id, op) => {
+                match self.nodes[node].client.resolve(&mut self.server, &op, due) {
+                    Err(errno) => self.complete(daemon, id, &op, Err(errno)),
+                    Ok(resolved) => {
+                        self.strike_during(node, &op);
+                        let delay = self.delay(self.scenario.disk_latency, self.rates.slow_op);
+                        self.schedule(delay, Some(daemon), Step::Land(id, op, resolved));
+                    }
+                }
+            }
+        }
+    }
+
+    fn delay(&mut self, usual: Time, slow: f64) -> Time {
+        if self.chance(slow) { self.span(6 * SECOND) } else { self.rng.i64(usual / 8..=usual) }
+    }
+
+    fn deliver(&mut self, daemon: usize, event: Event) {
+        let Daemon { id, node, timeout, .. } = self.daemons[daemon];
+        match &event {
+            Event::Timeout if timeout != Some(self.now) && timeout > Some(self.now) => return,
+            Event::Timeout => self.daemons[daemon].timeout = None,
+            Event::Message { from, message } => trace!(self, "{id:?} <- {from:?} {message:?}"),
+            Event::Command { id: number, command } => trace!(self, "{id:?} #{number} {command:?}"),
+            _ => {}
+        }
+        let now = self.stamp(node);
+        let mut rank = self.daemons[daemon].rank.take().unwrap();
+        rank.handle(now, event);
+        while let Some(action) = rank.poll_action() {
+            match action {
+                Action::Send { to, message } => self.send(daemon, to, message),
+                Action::Perform { id, op } => {
+                    if matches!(op, Op::Rename { .. }) {
+                        self.ledger.note_clocks(&rank.status());
+                    }
+                    let delay = self.delay(self.scenario.disk_latency / 4, 0.0);
+                    self.schedule(delay, Some(daemon), Step::Resolve(id, op));
+                }
+                Action::Finished { id: number, result } => {
+                    trace!(self, "{id:?} #{number} gives {result:?}");
+                    let caller = self.daemons[daemon].commands.remove(&number);
+                    let _ = caller.expect("a command finishes once").send(result);
+                }
+                Action::Membership { .. } => {}
+            }
+        }
+        if let Some(delay) = rank.poll_timeout().map(|due| (due.0 - now.0).max(0))
+            && self.daemons[daemon].timeout.is_none_or(|set| self.now + delay < set)
+        {
+            self.daemons[daemon].timeout = Some(self.now + delay);
+            self.schedule(delay, Some(daemon), Step::Event(Event::Timeout));
+        }
+        self.daemons[daemon].rank = Some(rank);
+        self.strike_between_events(node);
+    }
+
+    fn send(&mut self, from: usize, to: RankId, message: Message) {
+        let Some(to) = self.daemons.iter().position(|daemon| daemon.id == to) else { return };
+        let link = (self.daemons[from].node, self.daemons[to].node);
+        if self.severed.contains(&link) || self.chance(self.rates.lose) {
+            return;
+        }
+        for _ in 0..=u8::from(self.chance(self.rates.double)) {
+            let event = Event::Message { from: self.daemons[from].id, message: message.clone() };
+            let delay = self.delay(self.scenario.net_latency, self.rates.slow_message);
+            self.schedule(delay, Some(to), Step::Event(event));
+        }
+    }
+
+    fn land(&mut self, daemon: usize, id: u64, op: &Op, resolved: Resolved) {
+        let fault = self.chance(self.rates.fail_op).then(|| self.rng.u8(0..3));
+        if fault == Some(0) {
+            return self.complete(daemon, id, op, Err(Errno::IO));
+        }
+        let tear = (&mut self.rng, fault == Some(1));
+        let client = &mut self.nodes[self.daemons[daemon].node].client;
+        let mut result = client.land(&mut self.server, (op, resolved), self.now, tear);
+        if fault.is_some() && result.is_ok() {
+            // A request whose reply was lost is sent again, and then fails on its own work.
+            result = Err(match op {
+                _ if fault == Some(1) => Errno::IO,
+                Op::Rename { .. } | Op::Unlink(_) | Op::RemoveDir(_) => Errno::NOENT,
+                Op::Link { .. } | Op::Pin { .. } | Op::MakeDir(_) => Errno::EXIST,
+                _ => Errno::IO,
+            });
+        }
+        self.complete(daemon, id, op, result);
+        if !matches!(op, Op::List(_) | Op::Stat(_) | Op::Read { .. } | Op::SyncDir(_)) {
+            self.ledger.watch(&self.server, self.now);
+        }
+    }
+
+    fn complete(&mut self, daemon: usize, id: u64, op: &Op, result: Result<Output, Errno>) {
+        let rank = self.daemons[daemon].id;
+        trace!(self, "{rank:?} {}", describe(op, &result));
+        let result =
+            result.map_err(|errno| plaitfs_engine::Error::new(errno, format!("{op}: {errno}")));
+        let delay = self.delay(self.scenario.disk_latency / 4, 0.0);
+        self.schedule(delay, Some(daemon), Step::Event(Event::Performed { id, result }));
+    }
+}
+
+fn describe(op: &Op, result: &Result<Output, Errno>) -> String {
+    let detail = match op {
+        Op::Rename { to, .. } => format!(" to {to}"),
+        Op::SetLen { len, .. } => format!(" to {len}"),
+        Op::Write { extents, .. } => {
+            extents.iter().map(|(offset, bytes)| format!(" {offset}+{}", bytes.len())).collect()
+        }
+        _ => String::new(),
+    };
+    match result {
+        Ok(Output::Done | Output::Bytes(_)) => format!("{op}{detail}"),
+        Ok(output) => format!("{op}: {output:?}"),
+        Err(errno) => format!("{op}{detail} FAILS: {errno}"),
+    }
+}

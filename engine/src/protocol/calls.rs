@@ -31,7 +31,7 @@ const MAX_SERVING: usize = 1 << 16;
 const MAX_PEERS: usize = 1 << 16;
 
 /// A clock error above this is worth some pings, though not more often than `CALIBRATION_GAP`.
-const GOOD_CLOCK: Duration = Duration::from_micros(200);
+pub const GOOD_CLOCK: Duration = Duration::from_micros(200);
 const CALIBRATION_GAP: Duration = Duration::from_millis(200);
 const CALIBRATION_PINGS: u32 = 8;
 
@@ -280,9 +280,10 @@ impl Core {
         let recent = |at: Stamp| self.now().since(at) < CALIBRATION_GAP;
         if !good() && !self.peer(rank, |peer| peer.calibrated.is_some_and(recent)) {
             let started = self.now();
-            for _ in 0..CALIBRATION_PINGS {
+            for ping in 0..CALIBRATION_PINGS {
                 self.call(rank, Request::Ping).await.ok()?;
-                if good() || self.now().since(started) > CALIBRATION_GAP {
+                // One slow ping may only mean that the rank was suspended.
+                if good() || (ping > 0 && self.now().since(started) > CALIBRATION_GAP) {
                     break;
                 }
             }

@@ -49,7 +49,9 @@ impl Core {
         if let Some(moment) = voided {
             described.from = self.void(&member, mark, moment).await?;
         }
-        let Some(to) = self.journal.cut(stream, mark, cut.until, cut.terms.seal_held) else {
+        // Held bytes are stamped with this, and later records can have no earlier stamp.
+        let until = if cut.terms.seal_held { cut.until.min(self.now()) } else { cut.until };
+        let Some(to) = self.journal.cut(stream, mark, until, cut.terms.seal_held) else {
             return Ok(described);
         };
         let in_use = self.journal.backlog(stream).is_some_and(|backlog| backlog.in_use);

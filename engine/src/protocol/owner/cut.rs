@@ -8,6 +8,7 @@ use super::Owner;
 use super::desk::Job;
 use super::round::Proposal;
 use crate::format::frame::Member;
+use crate::protocol::calls::GOOD_CLOCK;
 use crate::protocol::clock::Offset;
 use crate::protocol::message::{
     Ask, Cut, CutStream, Described, Purpose, Reply, Request, Standing, Terms,
@@ -151,15 +152,20 @@ impl Owner {
     ) -> Option<Response> {
         let core = &self.core;
         let mut offset = core.calibrate(rank).await?;
-        // A second try is for a rank whose reply shows that its clock has jumped.
-        for _ in 0..2 {
+        // A second try is for a rank whose reply shows that its clock has jumped, or that the cut was
+        // so much too late that its records would overtake those of others.
+        for last in [false, true] {
             let (_, until) = offset.to_theirs(at);
             let cut = Cut { file: self.file, until, streams: streams.clone(), terms, fence };
             let Ok(Reply::Cut { origins, quiet }) = core.call(rank, Request::Cut(cut)).await else {
                 return None;
             };
             offset = core.offset(rank)?;
-            if offset.to_theirs(at).0 <= until {
+            let (earliest, latest) = offset.to_theirs(at);
+            // Held bytes that the first cut has sealed would be left out of an earlier one.
+            let overshot =
+                !last && !terms.seal_held && until.since(latest) > offset.error().max(GOOD_CLOCK);
+            if earliest <= until && !overshot {
                 return Some(Response { offset, origins, quiet });
             }
         }

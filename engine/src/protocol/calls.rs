@@ -20,6 +20,8 @@ use crate::{Error, RankId, Result, Stamp};
 
 /// Silence is counted in polls rather than in time, so a rank that was itself suspended blames nobody.
 const POLLS_PER_DEADLINE: u32 = 8;
+/// The silence that is enough for a rank that an earlier owner has already waited for.
+const POLLS_IF_DOUBTED: u32 = 2;
 /// A rank that answers polls, but never the call, is given up on after this many deadlines.
 const PATIENCE: u32 = 30;
 /// The same for a call to an owner, which may take many epochs.
@@ -48,6 +50,8 @@ struct Peer {
     responses: u64,
     heard: Stamp,
     suspected: bool,
+    /// Another rank has gone on without it, and this one has not heard from it since.
+    doubted: bool,
     /// Its card is gone: it is dead, and has nothing left to merge.
     departed: bool,
     probing: bool,
@@ -125,10 +129,12 @@ impl Core {
                 .await;
             let response = self.calls.borrow_mut().pending.get_mut(&key)?.response.take();
             silent = if self.peer(to, |peer| peer.responses) == responses { silent + 1 } else { 0 };
+            let doubted = self.peer(to, |peer| peer.doubted);
+            let enough = if doubted { POLLS_IF_DOUBTED } else { POLLS_PER_DEADLINE };
             match response {
                 Some(Body::Reply { reply, .. }) => return Some(reply),
                 Some(_) => self.send(to, call, Body::Request(request.clone())),
-                None if silent == POLLS_PER_DEADLINE || self.is_suspected(to) => break,
+                None if silent >= enough || self.is_suspected(to) => break,
                 None => self.send(to, call, Body::Poll),
             }
             if silent == 1 && !self.peer(to, |peer| std::mem::replace(&mut peer.probing, true)) {
@@ -153,6 +159,7 @@ impl Core {
             tracing::info!("rank {from:?} is within reach again");
         }
         (peer.heard, peer.departed, peer.probe_gap) = (now, false, Duration::ZERO);
+        peer.doubted = false;
         match body {
             Body::Request(request) => {
                 if serving.len() < MAX_SERVING && serving.insert(key) {
@@ -219,6 +226,10 @@ impl Core {
 
     pub(super) fn has_departed(&self, rank: RankId) -> bool {
         self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.departed)
+    }
+
+    pub(super) fn doubt(&self, rank: RankId) {
+        self.peer(rank, |peer| peer.doubted = true);
     }
 
     pub(super) fn suspect(self: &Rc<Self>, rank: RankId) {

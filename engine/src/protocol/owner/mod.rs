@@ -22,7 +22,7 @@ use super::Core;
 use super::holds::Hold;
 use super::message::{Answer, Ask, File, Request, Ticket};
 use super::runtime::backoff;
-use crate::format::frame::Frame;
+use crate::format::frame::{Frame, State};
 use crate::format::listing::Head;
 use crate::{Error, FileKey, RankId, Result, Stamp};
 
@@ -160,6 +160,11 @@ impl Owner {
             }
         };
         desk.news.set(None);
+        // Otherwise each owner in turn would wait a whole deadline for the same dead rank.
+        let State { members, unconfirmed, .. } = &frame.state;
+        let absent = members.iter().filter(|member| member.missed || member.voided.is_some());
+        let silent = unconfirmed.iter().map(|writer| writer.rank);
+        absent.map(|member| member.holder).chain(silent).for_each(|rank| core.doubt(rank));
         Ok(Some(Self {
             core: core.clone(),
             desk: desk.clone(),

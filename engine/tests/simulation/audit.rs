@@ -20,6 +20,8 @@ struct Indexed {
 impl World {
     pub fn audit_records(&self) {
         let (ledger, server) = (&self.ledger, &self.server);
+        // When an append cannot be written, a truncation drops it as if it had been.
+        let overtaking = self.scenario.rates.fail_op + self.scenario.rates.fill > 0.0;
         for (number, record) in ledger.records.iter().enumerate().filter(|(_, r)| !r.wiped) {
             ledger.check_safe(number, server);
             // A record that no cut could reach, because its rank was dead, must be kept.
@@ -28,7 +30,7 @@ impl World {
             let missed = |cut: &Edit| {
                 record.dead.is_some_and(|(from, to)| from < cut.began && cut.ended < to)
             };
-            if record.shown.is_none() && cuts.all(missed) {
+            if record.shown.is_none() && !overtaking && cuts.all(missed) {
                 let saved = ledger.is_in_lost_and_found(record, server);
                 assert!(saved, "record {number} of a dead rank is not in lost+found");
             }

@@ -204,8 +204,22 @@ impl Owner {
                     nonce: self.core.runtime.random(),
                 };
                 self.untidy.set(true);
-                let stat =
-                    self.core.pin(&anchor, Name::item(self.file.key, Item::Pin(pin))).await?;
+                let name = Name::item(self.file.key, Item::Pin(pin));
+                let stat = match self.core.pin(&anchor, name).await {
+                    // The file has no name left. That fails only the requests that need a pin.
+                    Err(error)
+                        if error.errno() == Errno::NXIO && self.head_is_unchanged().await =>
+                    {
+                        for waiter in self.extract(|waiter| {
+                            waiter.errand.file == self.file && waiter.errand.anchor.is_some()
+                        }) {
+                            waiter.answer(Err(error.clone()));
+                        }
+                        proposal.progress.removed = true;
+                        return Ok(());
+                    }
+                    stat => stat?,
+                };
                 (state.pin, state.path) = (Some(pin), anchor.path);
                 stat
             }

@@ -7,8 +7,8 @@ use rustix::io::Errno;
 use super::NONE;
 use super::layout::{Attribute, PAYLOAD, VARIABLES};
 use super::output::Sink;
-use crate::format::index::Origin;
-use crate::history::{Appended, History, Query, Source};
+use crate::format::index::{Batch, Origin};
+use crate::history::{Appended, History, Query, Source, Span, Visitor};
 use crate::{Epoch, Error, RankId, Result};
 
 /// A record, or other bytes with one source. The values are in the order of the variables.
@@ -23,34 +23,33 @@ impl Row {
     pub fn bytes(&self) -> std::ops::Range<u64> {
         self.0[4] as u64..(self.0[4] + self.0[5]) as u64
     }
-
-    /// Writes the row's element of one variable.
-    #[inline]
-    pub fn put(&self, id: usize, sink: &mut Sink<'_>) -> Result<()> {
-        // Two fixed sizes compile to plain stores.
-        match VARIABLES[id].width {
-            4 => sink.put(&(self.0[id] as u32).to_le_bytes()),
-            _ => sink.put(&self.0[id].to_le_bytes()),
-        }
-    }
 }
 
-/// The least and greatest value of each variable in some rows.
-pub struct Bounds(pub [(i64, i64); PAYLOAD]);
-
-impl Bounds {
-    pub const EMPTY: Self = Self([(i64::MAX, i64::MIN); PAYLOAD]);
-
-    #[inline]
-    pub fn include(&mut self, row: &Row) {
-        for ((least, greatest), value) in self.0.iter_mut().zip(row.0) {
-            (*least, *greatest) = (value.min(*least), value.max(*greatest));
-        }
+/// Writes one variable's element of each row.
+pub fn put_column(rows: &[Row], id: usize, sink: &mut Sink<'_>) -> Result<()> {
+    fn put<const WIDTH: usize>(rows: &[Row], id: usize, sink: &mut Sink<'_>) -> Result<()> {
+        let mut elements = [[0; WIDTH]; 64];
+        rows.chunks(elements.len()).try_for_each(|rows| {
+            for (element, row) in elements.iter_mut().zip(rows) {
+                element.copy_from_slice(&row.0[id].to_le_bytes()[..WIDTH]);
+            }
+            sink.put(elements[..rows.len()].as_flattened())
+        })
     }
+    if VARIABLES[id].width == 4 { put::<4>(rows, id, sink) } else { put::<8>(rows, id, sink) }
+}
+
+/// The least and greatest of no values.
+pub const NO_BOUNDS: (i64, i64) = (i64::MAX, i64::MIN);
+
+/// Widens bounds to hold one variable's element of each row.
+pub fn widen(bounds: (i64, i64), rows: &[Row], id: usize) -> (i64, i64) {
+    let values = rows.iter().map(|row| row.0[id]);
+    values.fold(bounds, |(least, greatest), value| (least.min(value), greatest.max(value)))
 }
 
 /// Numbers ranks in the order of their first records.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Ranks {
     origins: Vec<Origin>,
     numbers: BTreeMap<RankId, u32>,
@@ -87,32 +86,55 @@ pub struct Share {
     pub len: u64,
 }
 
+#[derive(Default)]
 pub struct Census {
     pub rows: u64,
     pub len: u64,
     /// At most one for each data file, of about equal lengths. None is empty.
     pub shares: Vec<Share>,
+    share_len: u64,
     ranks: Ranks,
+}
+
+impl Visitor for Census {
+    fn span(&mut self, span: Span<'_>) -> Result<()> {
+        if let Source::Appended(record) = span.source {
+            self.ranks.number(record.author.origin, record.origin);
+        }
+        self.count(1, span.len);
+        Ok(())
+    }
+
+    fn takes_batch(&mut self, batch: &Batch) -> bool {
+        let Batch { summary, origins, .. } = batch;
+        let in_one_share = self.len + summary.len <= self.shares.len() as u64 * self.share_len;
+        if in_one_share {
+            (0..)
+                .zip(origins)
+                .for_each(|(position, origin)| _ = self.ranks.number(position, origin));
+            self.count(summary.records.min(summary.len), summary.len);
+        }
+        in_one_share
+    }
 }
 
 impl Census {
     pub fn take(history: &History, files: usize) -> Result<Self> {
-        let (mut shares, mut ranks) = (Vec::<Share>::new(), Ranks::default());
-        let (share_len, mut rows) = (history.len().div_ceil(files as u64), 0);
-        let len = history.walk(&Query { offsets: 0..history.len(), times: None }, |span| {
-            if let Source::Appended(record) = span.source {
-                ranks.number(record.author.origin, record.origin);
-            }
-            if span.offset >= shares.len() as u64 * share_len {
-                shares.push(Share { first_row: rows, offset: span.offset, ..Share::default() });
-            }
-            let share = shares.last_mut().expect("the first span starts a share");
-            share.rows += 1;
-            share.len += span.len;
-            rows += 1;
-            Ok(())
-        })?;
-        Ok(Self { rows, len, shares, ranks })
+        let mut census =
+            Self { share_len: history.len().div_ceil(files as u64), ..Self::default() };
+        history.walk_with(&Query { offsets: 0..history.len(), times: None }, &mut census)?;
+        Ok(census)
+    }
+
+    fn count(&mut self, rows: u64, len: u64) {
+        if self.len >= self.shares.len() as u64 * self.share_len {
+            self.shares.push(Share { first_row: self.rows, offset: self.len, ..Share::default() });
+        }
+        let share = self.shares.last_mut().expect("the first row starts a share");
+        share.rows += rows;
+        share.len += len;
+        self.rows += rows;
+        self.len += len;
     }
 
     pub fn attributes(&self, history: &History) -> Vec<Attribute> {
@@ -133,8 +155,9 @@ impl Census {
         history: &History,
         mut visit: impl FnMut(Row, Option<Epoch>) -> Result<()>,
     ) -> Result<()> {
-        let (mut ranks, mut rows) = (Ranks::default(), 0);
-        let changed = || Error::new(Errno::AGAIN, "the index changed meanwhile; try again");
+        let (mut ranks, mut rows) = (self.ranks.clone(), 0);
+        let changed =
+            || Error::new(Errno::AGAIN, "the index is changing or malformed; run plait verify");
         history.walk(&Query { offsets: 0..self.len, times: None }, |span| {
             let (rank, task, epoch, time) = match span.source {
                 Source::Appended(Appended { origin, author, epoch, time, .. }) => {

@@ -5,7 +5,7 @@ use std::fs::File;
 use super::indices::Indices;
 use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
 use super::output::Sink;
-use super::rows::{Bounds, Census, Row};
+use super::rows::{Census, NO_BOUNDS, Row, put_column, widen};
 use crate::Result;
 use crate::history::{Contents, History};
 
@@ -74,10 +74,11 @@ impl Steps<'_> {
             let attributes = std::mem::take(&mut self.attributes);
             let group = Group { step: self.written, rank, subfile, blocks: &blocks, attributes };
             group.write(&mut self.sinks[subfile as usize], self.indices, |id, _, sink| {
-                rows.iter().try_for_each(|row| match id {
-                    PAYLOAD => self.contents.read(row.bytes(), |piece| sink.put(piece)),
-                    _ => row.put(id, sink),
-                })
+                if id != PAYLOAD {
+                    return put_column(rows, id, sink);
+                }
+                rows.iter()
+                    .try_for_each(|row| self.contents.read(row.bytes(), |piece| sink.put(piece)))
             })?;
         }
         self.rows.clear();
@@ -87,13 +88,15 @@ impl Steps<'_> {
 }
 
 fn blocks_of(rows: &[Row]) -> [Block; VARIABLES.len()] {
-    let mut bounds = Bounds::EMPTY;
-    rows.iter().for_each(|row| bounds.include(row));
     std::array::from_fn(|id| match id {
         PAYLOAD => {
             let count = rows.iter().map(|row| row.bytes().end - row.bytes().start).sum();
             Block { count, ..Block::default() }
         }
-        _ => Block { count: rows.len() as u64, bounds: bounds.0[id], ..Block::default() },
+        _ => Block {
+            count: rows.len() as u64,
+            bounds: widen(NO_BOUNDS, rows, id),
+            ..Block::default()
+        },
     })
 }

@@ -3,16 +3,20 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use super::indices::Indices;
 use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
 use super::output::Sink;
-use super::rows::{Bounds, Census, Share};
+use super::rows::{Census, NO_BOUNDS, Share, put_column, widen};
 use crate::history::History;
 use crate::{Error, Result};
 
 const COLUMN_BUFFER: usize = 512 << 10;
+
+/// How many rows are turned into columns at once. They should stay in the processor's cache.
+const ROWS_AT_ONCE: usize = 512;
 
 /// How much of the payload is copied between reports of progress.
 const STRIDE: u64 = 8 << 20;
@@ -29,7 +33,11 @@ pub fn write(
     let mut blocks: Vec<_> = census.shares.iter().map(|share| blocks_of(share, census)).collect();
     let places: Vec<_> =
         blocks.iter().map(|blocks| group(0, blocks, &[]).element_offsets()).collect();
-    let bounds = std::thread::scope(|scope| {
+    for ((share, file), places) in census.shares.iter().zip(files).zip(&places) {
+        // Only a hint, which makes the writes cheaper where the filesystem takes it.
+        let _ = fallocate(file, FallocateFlags::KEEP_SIZE, 0, places[PAYLOAD] + share.len);
+    }
+    std::thread::scope(|scope| {
         let copy = scope.spawn(|| {
             (census.shares.iter().zip(files).zip(&places)).try_for_each(
                 |((share, file), places)| {
@@ -37,12 +45,9 @@ pub fn write(
                 },
             )
         });
-        let bounds = write_columns(history, census, files, &places);
-        copy.join().expect("a copy does not panic").and(bounds)
+        let columns = write_columns(history, census, files, &places, &mut blocks);
+        copy.join().expect("a copy does not panic").and(columns)
     })?;
-    for (blocks, bounds) in blocks.iter_mut().zip(bounds) {
-        blocks.iter_mut().zip(bounds.0).for_each(|(block, bounds)| block.bounds = bounds);
-    }
     // The export of an empty file still has its attributes.
     blocks.resize(blocks.len().max(1), Vec::new());
     let mut ends = Vec::new();
@@ -64,7 +69,7 @@ fn group<'a>(number: u32, blocks: &'a [Block], attributes: &'a [Attribute]) -> G
 }
 
 fn blocks_of(share: &Share, census: &Census) -> Vec<Block> {
-    let block = |count, shape, start| Block { count, shape, start, ..Block::default() };
+    let block = |count, shape, start| Block { count, shape, start, bounds: NO_BOUNDS };
     let mut blocks = vec![block(share.rows, census.rows, share.first_row); VARIABLES.len()];
     blocks[PAYLOAD] = block(share.len, census.len, share.offset);
     blocks
@@ -92,28 +97,36 @@ fn copy_payload(
     Ok(())
 }
 
-/// Writes every variable but the payload, and returns the bounds in each share.
+/// Writes every variable but the payload, and notes the bounds of its blocks.
 fn write_columns(
     history: &History,
     census: &Census,
     files: &[&File],
     places: &[Vec<u64>],
-) -> Result<Vec<Bounds>> {
-    let mut bounds = Vec::new();
-    let (mut sinks, mut left) = (Vec::<Sink<'_>>::new(), 0);
+    blocks: &mut [Vec<Block>],
+) -> Result<()> {
+    let (mut share, mut written) = (0, 0);
+    let (mut sinks, mut rows) = (Vec::new(), Vec::with_capacity(ROWS_AT_ONCE));
     census.walk(history, |row, _| {
-        if left == 0 {
-            let share = bounds.len();
-            sinks.iter_mut().try_for_each(Sink::flush)?;
+        rows.push(row);
+        let ends_share = written + rows.len() as u64 == census.shares[share].rows;
+        if !ends_share && rows.len() < ROWS_AT_ONCE {
+            return Ok(());
+        }
+        if written == 0 {
             let sink = |at: &u64| Sink::new(files[share], *at, COLUMN_BUFFER);
             sinks = places[share][..PAYLOAD].iter().map(sink).collect();
-            left = census.shares[share].rows;
-            bounds.push(Bounds::EMPTY);
         }
-        left -= 1;
-        bounds.last_mut().expect("a share has begun").include(&row);
-        (0..PAYLOAD).try_for_each(|id| row.put(id, &mut sinks[id]))
-    })?;
-    sinks.iter_mut().try_for_each(Sink::flush)?;
-    Ok(bounds)
+        for (id, (sink, block)) in sinks.iter_mut().zip(&mut blocks[share]).enumerate() {
+            put_column(&rows, id, sink)?;
+            block.bounds = widen(block.bounds, &rows, id);
+        }
+        written += rows.len() as u64;
+        rows.clear();
+        if ends_share {
+            (share, written) = (share + 1, 0);
+            sinks.iter_mut().try_for_each(Sink::flush)?;
+        }
+        Ok(())
+    })
 }

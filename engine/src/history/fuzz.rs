@@ -1,7 +1,7 @@
 //! The fuzz target for indexes.
 
 use super::survey::Survey;
-use super::walk::{Query, Walk};
+use super::walk::{Query, Span, Walk};
 use crate::format::envelope::Enveloped;
 use crate::format::index::Entry;
 
@@ -23,7 +23,7 @@ fn check(index: Vec<u8>) {
         let query = Query { offsets: 0..len, times: None };
         let walk = Walk { survey: &survey, len, settled: true, lacks_tail: false, query: &query };
         let mut next = 0;
-        let reached = walk.run(&index, |span| {
+        let reached = walk.run(&index, &mut |span: Span<'_>| {
             assert!(span.offset == next && span.len > 0, "{span:?} follows {next}");
             next += span.len;
             Ok(())

@@ -23,6 +23,7 @@ pub use fuzz::fuzz_index;
 use survey::Survey;
 pub use verify::{Fault, Finding, MAX_FINDINGS, Verdict, WrittenBy};
 use view::View;
+pub(crate) use walk::Visitor;
 use walk::Walk;
 pub use walk::{Appended, Extent, Query, Source, Span};
 pub use window::Contents;
@@ -132,7 +133,15 @@ impl History {
 
     /// Visits spans in file order, and returns the offset from which a later walk should go on. With
     /// no times in the query, the spans lie end to end.
-    pub fn walk(&self, query: &Query, visit: impl FnMut(Span<'_>) -> Result<()>) -> Result<u64> {
+    pub fn walk(
+        &self,
+        query: &Query,
+        mut visit: impl FnMut(Span<'_>) -> Result<()>,
+    ) -> Result<u64> {
+        self.walk_with(query, &mut visit)
+    }
+
+    pub(crate) fn walk_with(&self, query: &Query, visitor: &mut impl Visitor) -> Result<u64> {
         let walk = Walk {
             survey: &self.survey,
             len: self.view.len,
@@ -141,8 +150,8 @@ impl History {
             query,
         };
         match &self.view.index {
-            Some(index) => walk.run(&index.file, visit),
-            None => walk.run(&Vec::new(), visit),
+            Some(index) => walk.run(&index.file, visitor),
+            None => walk.run(&Vec::new(), visitor),
         }
     }
 }

@@ -80,7 +80,8 @@ impl View {
             let size_after = stat(&main)?.stx_size;
             let after = backing.look(inode)?;
             // A listing can miss a head that is being renamed.
-            if listing.head().is_some() != after.head().is_some() {
+            let headless = listing.head().is_none() && !listing.items.is_empty();
+            if listing.head().is_some() != after.head().is_some() || (headless && attempt < 3) {
                 continue;
             }
             let finished = listing.head().is_none_or(|head| head.is_finished());

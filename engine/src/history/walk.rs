@@ -68,6 +68,23 @@ pub enum Extent {
     Missing,
 }
 
+pub trait Visitor {
+    fn span(&mut self, span: Span<'_>) -> Result<()>;
+
+    /// Offers a batch of which every record is whole and wanted. If the visitor takes it, it is given
+    /// no spans for them.
+    fn takes_batch(&mut self, _batch: &Batch) -> bool {
+        false
+    }
+}
+
+impl<F: FnMut(Span<'_>) -> Result<()>> Visitor for F {
+    #[inline]
+    fn span(&mut self, span: Span<'_>) -> Result<()> {
+        self(span)
+    }
+}
+
 pub struct Walk<'a> {
     pub survey: &'a Survey,
     pub len: u64,
@@ -77,9 +94,9 @@ pub struct Walk<'a> {
 }
 
 /// A walk under way.
-struct Walker<'a, F> {
+struct Walker<'a, V> {
     walk: &'a Walk<'a>,
-    visit: F,
+    visitor: &'a mut V,
     /// Everything before this offset has been dealt with.
     reached: u64,
     /// Whether the index had damage since the last record.
@@ -89,17 +106,13 @@ struct Walker<'a, F> {
 }
 
 impl Walk<'_> {
-    pub fn run(
-        &self,
-        index: &dyn ReadAt,
-        visit: impl FnMut(Span<'_>) -> Result<()>,
-    ) -> Result<u64> {
+    pub fn run(&self, index: &dyn ReadAt, visitor: &mut impl Visitor) -> Result<u64> {
         let Query { offsets, .. } = self.query;
         let Survey { sections, first_damage, .. } = self.survey;
         let first = sections.first().map_or(u64::MAX, |section| section.entries.start);
         let after_damage = first_damage.is_some_and(|at| at < first);
         let mut walker =
-            Walker { walk: self, visit, reached: offsets.start, after_damage, stopped: false };
+            Walker { walk: self, visitor, reached: offsets.start, after_damage, stopped: false };
         let mut entries = Entries::new(index, 0..0);
         'sections: for (number, section) in sections.iter().enumerate() {
             // The last section before the range is read too: damage at its end bears on what follows.
@@ -133,7 +146,7 @@ impl Walk<'_> {
     }
 }
 
-impl<F: FnMut(Span<'_>) -> Result<()>> Walker<'_, F> {
+impl<V: Visitor> Walker<'_, V> {
     /// Visits what is left of the batch at this index offset. Says whether the walk goes on.
     fn batch(&mut self, at: u64, batch: &Batch) -> Result<bool> {
         let (walk, summary) = (self.walk, &batch.summary);
@@ -148,6 +161,12 @@ impl<F: FnMut(Span<'_>) -> Result<()>> Walker<'_, F> {
             return Ok(true);
         }
         let edited = edits.overwritten(summary.offset..end, at).next().is_some();
+        let inside = summary.offset == self.reached && end <= walk.len.min(walk.query.offsets.end);
+        let whole = inside && !edited && end - summary.offset == summary.len;
+        if whole && walk.query.times.is_none() && self.visitor.takes_batch(batch) {
+            self.reached = end;
+            return Ok(true);
+        }
         for record in batch.records().map_while(Result::ok) {
             let whole_end = record.offset + record.len;
             let bytes = record.offset..whole_end.min(end);
@@ -218,6 +237,6 @@ impl<F: FnMut(Span<'_>) -> Result<()>> Walker<'_, F> {
         if bytes.is_empty() {
             return Ok(());
         }
-        (self.visit)(Span { offset: bytes.start, len: bytes.end - bytes.start, source })
+        self.visitor.span(Span { offset: bytes.start, len: bytes.end - bytes.start, source })
     }
 }

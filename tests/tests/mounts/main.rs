@@ -3,6 +3,7 @@
 mod bad_input;
 mod command;
 mod everyday;
+mod inspect;
 mod main_job;
 mod membership;
 mod mpi;

@@ -8,6 +8,7 @@ mod large_file;
 mod measure;
 mod null_fs;
 mod open_mpi;
+mod provenance;
 mod table;
 
 use std::path::PathBuf;
@@ -35,6 +36,8 @@ const CASES: &[(&str, Case)] = &[
     ("busy", footprint::busy),
     ("many-files", footprint::many_files),
     ("start-up", footprint::start_up),
+    ("provenance", |effort| provenance::commands(effort, 1000)),
+    ("provenance-small-epochs", |effort| provenance::commands(effort, 10)),
 ];
 
 /// Measures plaitfs beside its peers. `make bench` supplies the GlusterFS mounts.

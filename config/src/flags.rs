@@ -35,6 +35,12 @@ pub struct Flags {
     /// Let other users use the mount
     #[arg(long)]
     pub allow_other: bool,
+    /// Leave a profile in the backing at unmount
+    #[arg(long)]
+    pub profile: bool,
+    /// Serve Prometheus metrics on a loopback port, or on ADDRESS:PORT
+    #[arg(long, value_name = "PORT")]
+    pub metrics: Option<String>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, value_name = "LEVEL")]
     pub log_level: Option<String>,

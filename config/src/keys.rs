@@ -64,6 +64,13 @@ pub(crate) const KEYS: &[Key] = &[
         get: |c| Some(c.log_level.as_str().into()),
     },
     Key {
+        name: "profile",
+        flag: ("--profile", |f| Value::of(&f.profile.then_some("true"))),
+        is_path: false,
+        set: |c, v| v.switch().map(|on| c.profile = on),
+        get: |c| Some(c.profile.into()),
+    },
+    Key {
         name: "journal.dir",
         flag: ("--journal-dir", |f| Value::of(&f.journal_dir)),
         is_path: true,
@@ -124,6 +131,13 @@ pub(crate) const KEYS: &[Key] = &[
         is_path: false,
         set: |c, v| v.names(MAX_RAILS).map(|rails| c.fabric.rails = rails),
         get: |c| Some(c.fabric.rails.clone().into()),
+    },
+    Key {
+        name: "metrics.listen",
+        flag: ("--metrics", |f| Value::of(&f.metrics)),
+        is_path: false,
+        set: |c, v| v.socket().map(|address| c.metrics.listen = Some(address)),
+        get: |c| Some(c.metrics.listen?.to_string().into()),
     },
 ];
 

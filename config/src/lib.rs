@@ -13,6 +13,7 @@ mod rules;
 mod units;
 mod value;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -37,9 +38,12 @@ pub struct Config {
     pub allow_other: bool,
     /// One of `error`, `warn`, `info`, `debug` and `trace`.
     pub log_level: String,
+    /// Whether to leave a profile in the backing at unmount.
+    pub profile: bool,
     pub journal: Journal,
     pub merge: Merge,
     pub fabric: Fabric,
+    pub metrics: Metrics,
     pub files: FileRules,
     /// Where each value came from.
     pub sources: Sources,
@@ -52,6 +56,13 @@ pub struct Journal {
     pub dir: Option<PathBuf>,
     /// In bytes.
     pub max_size: u64,
+}
+
+/// The `[metrics]` table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Metrics {
+    /// Where to serve Prometheus. `None` serves nothing.
+    pub listen: Option<SocketAddr>,
 }
 
 /// The `[merge]` table.
@@ -83,6 +94,7 @@ impl Default for Config {
             mountpoint: None,
             allow_other: false,
             log_level: "info".into(),
+            profile: false,
             journal: Journal { dir: None, max_size: 1 << 30 },
             merge: Merge {
                 interval: Duration::from_millis(100),
@@ -91,6 +103,7 @@ impl Default for Config {
                 deadline: Duration::from_secs(2),
             },
             fabric: Fabric { provider: "auto".into(), rails: Vec::new() },
+            metrics: Metrics::default(),
             files: FileRules::default(),
             sources: Sources::default(),
         }

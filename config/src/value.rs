@@ -1,6 +1,7 @@
 //! A value as it was typed, in a flag, a variable or the file, and its readings.
 
 use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -62,6 +63,14 @@ impl Value {
         text.parse().ok().filter(|n| range.contains(n)).ok_or_else(|| {
             format!("{text:?} is not a whole number from {} to {}", range.start(), range.end())
         })
+    }
+
+    /// A bare port is on loopback.
+    pub fn socket(&self) -> Result<SocketAddr, String> {
+        let text = self.text()?;
+        let port = text.strip_prefix("localhost:").unwrap_or(text).parse();
+        let address = port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse());
+        address.map_err(|_| format!("{text:?} is neither a port nor an address like 10.0.0.5:9477"))
     }
 
     pub fn size(&self, range: RangeInclusive<u64>) -> Result<u64, String> {

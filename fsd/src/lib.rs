@@ -1,0 +1,17 @@
+//! What the programs `plait`, `plaitd` and `plait-mpi` share. It is not an API for other crates.
+//!
+//! Nothing here may use libfabric or MPI, which take longer to load than a short command takes to run.
+
+#![doc(hidden)]
+
+pub mod cli;
+pub mod control;
+mod inspect;
+pub mod launch;
+pub mod locate;
+pub mod places;
+pub mod profile;
+pub mod report;
+pub mod run;
+mod show;
+pub mod survey;

@@ -158,7 +158,7 @@ impl Backing {
         attempt: impl Fn() -> rustix::io::Result<T>,
     ) -> rustix::io::Result<T> {
         match attempt() {
-            Err(Errno::NOENT | Errno::STALE) if self.nfs => {
+            Err(Errno::NOENT | Errno::STALE) if self.caches_names() => {
                 let path = name.as_str();
                 for (end, _) in path.match_indices('/') {
                     let _ = fs::statx(

@@ -4,9 +4,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::fs::{Statx, StatxFlags};
 
+use super::root::FUSE_MAGIC;
 use crate::format::frame::Birth;
-
-const FUSE_MAGIC: u64 = 0x6573_5546;
 
 /// `stat` must have been asked for `BTIME`.
 pub fn birth_of(fd: BorrowedFd<'_>, stat: &Statx) -> Birth {

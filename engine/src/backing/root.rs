@@ -18,6 +18,7 @@ use crate::{BackingId, Context, Error, Result};
 const DESCRIPTION: &str = "backing.json";
 const KEY: &str = "key";
 const NFS_MAGIC: u64 = 0x6969;
+pub(super) const FUSE_MAGIC: u64 = 0x6573_5546;
 
 #[derive(Serialize, Deserialize)]
 struct Description {
@@ -32,7 +33,7 @@ pub struct Backing {
     path: PathBuf,
     root: OwnedFd,
     pub(super) state: OwnedFd,
-    pub(super) nfs: bool,
+    magic: u64,
     id: BackingId,
 }
 
@@ -82,8 +83,8 @@ impl Backing {
         };
         let root = open(&path).context(|| format!("cannot open the backing {path:?}"))?;
         let state = open(&dir).context(|| format!("cannot open {dir:?}"))?;
-        let nfs = rustix::fs::fstatfs(&root)?.f_type as u64 == NFS_MAGIC;
-        Ok(Self { path, root, state, nfs, id: description.id })
+        let magic = rustix::fs::fstatfs(&root)?.f_type as u64;
+        Ok(Self { path, root, state, magic, id: description.id })
     }
 
     pub fn path(&self) -> &Path {
@@ -105,10 +106,20 @@ impl Backing {
         key.try_into().map_err(|_| Error::damaged(format!("{file:?} is not 32 bytes long")))
     }
 
+    /// Whether this client remembers names until it is made to look at their directory again.
+    pub fn caches_names(&self) -> bool {
+        self.magic == NFS_MAGIC
+    }
+
+    /// Whether even a forced `statx` may be answered from a cache, as in a FUSE client such as GlusterFS.
+    pub fn has_stale_attributes(&self) -> bool {
+        self.magic == FUSE_MAGIC
+    }
+
     /// The flags with which a file's contents bypass this client's cache, where that is needed. An NFS
     /// client would widen a write to its cached page, over other ranks' bytes.
     pub fn uncached(&self) -> OFlags {
-        if self.nfs { OFlags::DIRECT } else { OFlags::empty() }
+        if self.magic == NFS_MAGIC { OFlags::DIRECT } else { OFlags::empty() }
     }
 }
 

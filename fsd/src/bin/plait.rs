@@ -1,0 +1,5 @@
+//! The `plait` command.
+
+fn main() -> std::process::ExitCode {
+    plaitfs::cli::main()
+}

@@ -1,0 +1,194 @@
+//! The command line. `plait` runs the short commands, and hands the others, with the same arguments, to
+//! `plaitd` or `plait-mpi`.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use plaitfs_config::{Config, Flags, parse_duration};
+use plaitfs_engine::{Error, Result};
+use rustix::io::Errno;
+
+use crate::control::{self, Request};
+use crate::inspect::Inspect;
+use crate::{launch, locate, profile, run, show};
+
+/// Append to one file from every node of a cluster
+#[derive(Parser)]
+#[command(name = "plait", version)]
+pub struct Cli {
+    /// Report to the program that started this daemon, and wait for its word
+    #[arg(long, hide = true)]
+    pub handshake: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Mount a shared directory on this node
+    Mount {
+        #[command(flatten)]
+        mount: Mount,
+        /// Stay in the foreground, and log to standard error
+        #[arg(long)]
+        foreground: bool,
+        /// Start as one rank of an MPI job: all mount, or none. {rank} in a path is the rank's number
+        #[arg(long)]
+        mpi: bool,
+    },
+    /// Merge everything, then unmount
+    Unmount {
+        mountpoint: PathBuf,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Mount, run a command, merge and unmount. Commands on one node share one mount
+    Run {
+        #[command(flatten)]
+        mount: Mount,
+        /// The command and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Put a file's appends, or all of a mount's, on the backing's stable storage
+    Sync {
+        /// A file on a mount, or a directory for the whole mount
+        path: PathBuf,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Show a mount's rank, rails and backlog; or a backing's ranks, dead journals and lost+found
+    Status {
+        #[arg(value_name = "MOUNTPOINT|BACKING")]
+        path: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// Show it again every second; with --json, one object a line
+        #[arg(long)]
+        watch: bool,
+    },
+    #[command(flatten)]
+    Inspect(Inspect),
+    /// Compare the profiles that ranks left with `profile = true`
+    Profile {
+        backing: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Merge a dead rank's journal without mounting
+    Recover {
+        backing: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Finish what crashes left, and drop state that nothing refers to
+    Gc {
+        backing: PathBuf,
+        /// Give up on a rank that is dead for good: its id, or `all` for every rank that is not live.
+        /// Should its journal turn up, the records go to lost+found
+        #[arg(long, value_name = "RANK")]
+        forget: Vec<String>,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Show or check the configuration
+    #[command(subcommand)]
+    Config(ConfigCommand),
+}
+
+#[derive(Subcommand)]
+pub enum ConfigCommand {
+    /// Print each effective value, and where it came from
+    Show {
+        #[command(flatten)]
+        mount: Mount,
+    },
+    /// Validate a file
+    Check { file: PathBuf },
+}
+
+#[derive(Args, Clone)]
+pub struct Mount {
+    /// The shared directory [default: `backing` in the configuration]
+    backing: Option<PathBuf>,
+    /// Where to show it; created if need be [default: `mountpoint` in the configuration]
+    mountpoint: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    /// Give up after this long. Nothing is lost, and merging goes on
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10min")]
+    timeout: Duration,
+}
+
+impl Mount {
+    pub fn config(&self) -> Result<Config> {
+        load(&Flags {
+            backing: self.backing.clone(),
+            mountpoint: self.mountpoint.clone(),
+            ..self.flags.clone()
+        })
+    }
+}
+
+pub fn load(flags: &Flags) -> Result<Config> {
+    Config::load(flags).map_err(invalid)
+}
+
+pub fn invalid(message: impl ToString) -> Error {
+    Error::new(Errno::INVAL, message.to_string())
+}
+
+/// Prints to standard output. A closed pipe is an error that [`exit`] keeps quiet about.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(write!(std::io::stdout(), "{text}")?)
+}
+
+/// Turns an outcome into an exit status, and an error into one line.
+pub fn exit(outcome: Result<ExitCode>, failure: u8) -> ExitCode {
+    match outcome {
+        Ok(status) => status,
+        Err(error) if error.errno() == Errno::PIPE => ExitCode::SUCCESS,
+        Err(error) => {
+            // One write, so that the lines of ranks under one launcher do not mix.
+            let _ = std::io::stderr()
+                .write_all(format!("plait: {}\n", error.to_string().replace('\n', " ")).as_bytes());
+            ExitCode::from(failure)
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Inspect(inspect) => return exit(inspect.run(), 2),
+        Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
+        Command::Mount { mpi: true, .. } => Err(launch::become_program("plait-mpi")),
+        Command::Mount { foreground: false, .. } => launch::detached().map(drop),
+        Command::Mount { .. } | Command::Recover { .. } | Command::Gc { .. } => {
+            Err(launch::become_program("plaitd"))
+        }
+        Command::Unmount { mountpoint, wait } => control::unmount(&mountpoint, wait.timeout),
+        Command::Sync { path, wait } => locate::on_mount(&path).and_then(|info| {
+            let file = (!path.is_dir()).then(|| info.path.clone());
+            control::call(&info, &Request::Sync { file, timeout: wait.timeout }).map(drop)
+        }),
+        Command::Status { path, json, watch } => show::status(&path, json, watch),
+        Command::Profile { backing, json } => profile::compare(&backing, json),
+        Command::Config(ConfigCommand::Show { mount }) => {
+            mount.config().and_then(|config| print(config.show()))
+        }
+        Command::Config(ConfigCommand::Check { file }) => Config::check(&file)
+            .map_err(invalid)
+            .and_then(|()| print(format_args!("{file:?} is valid\n"))),
+    };
+    exit(outcome.map(|()| ExitCode::SUCCESS), 1)
+}

@@ -1,0 +1,136 @@
+//! Drives the protocol with the real clock, backing and fabric.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use plaitfs_engine::backing::{Backing, Output};
+use plaitfs_engine::protocol::{Action, Command, Event, Outcome, Rank, Status};
+use plaitfs_engine::{Error, FileKey, Result, Stamp};
+use rustix::io::Errno;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::network::Network;
+
+type Then = Box<dyn FnOnce(Result<Outcome>) + Send>;
+
+enum Input {
+    Command(Command, Then),
+    Performed(u64, Result<Output>),
+    Journal,
+    Status(oneshot::Sender<Status>),
+    Memberships(oneshot::Sender<HashMap<FileKey, bool>>),
+}
+
+/// The way to a running protocol, from any thread. Its queue is as long as the requests, operations and
+/// timers that feed it, each of which has a limit of its own.
+#[derive(Clone)]
+pub struct Engine(mpsc::UnboundedSender<Input>);
+
+pub struct Inputs(mpsc::UnboundedReceiver<Input>);
+
+fn stopped() -> Error {
+    Error::new(Errno::SHUTDOWN, "the rank has stopped")
+}
+
+impl Engine {
+    pub fn new() -> (Self, Inputs) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        (Self(sender), Inputs(receiver))
+    }
+
+    /// `then` runs on the protocol's thread, so it must not block.
+    pub fn submit(&self, command: Command, then: impl FnOnce(Result<Outcome>) + Send + 'static) {
+        let _ = self.0.send(Input::Command(command, Box::new(then)));
+    }
+
+    pub async fn command(&self, command: Command) -> Result<Outcome> {
+        let (sender, outcome) = oneshot::channel();
+        self.submit(command, |outcome| drop(sender.send(outcome)));
+        outcome.await.map_err(|_| stopped())?
+    }
+
+    pub fn journal_changed(&self) {
+        let _ = self.0.send(Input::Journal);
+    }
+
+    async fn query<T: Default>(&self, input: fn(oneshot::Sender<T>) -> Input) -> T {
+        let (sender, answer) = oneshot::channel();
+        let _ = self.0.send(input(sender));
+        answer.await.unwrap_or_default()
+    }
+
+    pub async fn status(&self) -> Status {
+        self.query(Input::Status).await
+    }
+
+    /// The files that the rank has joined, or left, since the last call.
+    pub async fn take_memberships(&self) -> HashMap<FileKey, bool> {
+        self.query(Input::Memberships).await
+    }
+}
+
+pub async fn drive(
+    mut rank: Rank,
+    engine: Engine,
+    Inputs(mut inputs): Inputs,
+    backing: Arc<Backing>,
+    network: Option<Network>,
+) {
+    let (mut commands, mut next_command) = (HashMap::<u64, Then>::new(), 0);
+    let mut memberships = HashMap::new();
+    let receive = || async {
+        match &network {
+            Some(network) => network.receive().await,
+            None => std::future::pending().await,
+        }
+    };
+    let mut message = Box::pin(receive());
+    loop {
+        let timeout = rank.poll_timeout().map(|due| due.since(Stamp::now()));
+        let event = tokio::select! {
+            input = inputs.recv() => match input {
+                None => return,
+                Some(Input::Command(command, then)) => {
+                    next_command += 1;
+                    commands.insert(next_command, then);
+                    Event::Command { id: next_command, command }
+                }
+                Some(Input::Performed(id, result)) => Event::Performed { id, result },
+                Some(Input::Journal) => Event::Journal,
+                Some(Input::Status(sender)) => {
+                    let _ = sender.send(rank.status());
+                    continue;
+                }
+                Some(Input::Memberships(sender)) => {
+                    let _ = sender.send(std::mem::take(&mut memberships));
+                    continue;
+                }
+            },
+            (from, received) = &mut message => {
+                message.set(receive());
+                Event::Message { from, message: received }
+            }
+            () = tokio::time::sleep(timeout.unwrap_or_default()), if timeout.is_some() => Event::Timeout,
+        };
+        rank.handle(Stamp::now(), event);
+        while let Some(action) = rank.poll_action() {
+            match action {
+                Action::Send { to, message } => {
+                    network.iter().for_each(|network| network.send(to, &message))
+                }
+                Action::Perform { id, op } => {
+                    let (backing, engine) = (backing.clone(), engine.clone());
+                    tokio::task::spawn_blocking(move || {
+                        let result = backing.perform(&op);
+                        tracing::trace!("{op}: {:?}", result.as_ref().err());
+                        engine.0.send(Input::Performed(id, result)).is_ok()
+                    });
+                }
+                Action::Finished { id, result } => {
+                    commands.remove(&id).into_iter().for_each(|then| then(result.clone()))
+                }
+                Action::Membership { key, joined } => drop(memberships.insert(key, joined)),
+            }
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The append path. While the journal has room it touches neither the network nor the backing.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use plaitfs_config::Pointer;
+use plaitfs_engine::journal::{Append, Journal, Refusal, Sequel, Source};
+use plaitfs_engine::protocol::{Command, Outcome};
+use plaitfs_engine::{Error, FileKey, Result, Stamp, StreamId};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::attrs::View;
+use super::handles::Handle;
+use super::nodes::reopen;
+use super::waits::{POLL, for_a_program};
+use super::{Caller, Fs};
+
+/// Where a handle's appends go.
+#[derive(Default)]
+pub enum Route {
+    #[default]
+    Unknown,
+    Journal(Joined),
+    /// Straight to a file that has no name left, and so no other rank.
+    Direct,
+}
+
+/// A handle on a stream, given back on drop.
+pub struct Joined {
+    journal: Arc<Journal>,
+    key: FileKey,
+    stream: StreamId,
+    handle: u64,
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.journal.close(self.stream, self.handle, Stamp::now());
+    }
+}
+
+/// One write request from the kernel: a whole `write` call, or a piece of a long one.
+pub struct Piece<B> {
+    pub handle: u64,
+    /// The kernel's lock owner, which stands for the process.
+    pub process: u64,
+    pub offset: u64,
+    pub bytes: B,
+    /// The descriptor's flags at this moment.
+    pub flags: OFlags,
+    /// A dirty page of a mapping, which is never an append.
+    pub mapped: bool,
+    pub drop_privileges: bool,
+}
+
+impl Piece<&[u8]> {
+    pub fn to_owned(&self) -> Piece<Vec<u8>> {
+        let &Self { handle, process, offset, bytes, flags, mapped, drop_privileges } = self;
+        Piece { handle, process, offset, bytes: bytes.to_vec(), flags, mapped, drop_privileges }
+    }
+}
+
+impl<B: AsRef<[u8]>> Piece<B> {
+    fn is_append(&self, handle: &Handle) -> bool {
+        let sequential =
+            handle.rule.pointer == Pointer::Shared && self.offset >= handle.floor.load(Relaxed);
+        !self.mapped && (self.flags.contains(OFlags::APPEND) || sequential)
+    }
+
+    fn is_synchronous(&self) -> bool {
+        self.flags.bits() & libc::O_DSYNC as u32 != 0
+    }
+}
+
+impl Handle {
+    pub fn stream(&self) -> Option<(FileKey, StreamId)> {
+        if let Route::Journal(joined) = &*self.route.lock() {
+            Some((joined.key, joined.stream))
+        } else {
+            None
+        }
+    }
+}
+
+impl Fs {
+    /// Registers this rank as one of the file's writers, unless it is already.
+    pub(super) fn join(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        file: &File,
+        view: &View,
+    ) -> Result<()> {
+        if handle.node.foreign {
+            let error = Error::new(
+                Errno::XDEV,
+                "cannot append to a file on another filesystem inside the backing",
+            );
+            tracing::warn!("{:?}: {error}", self.nodes.path(&handle.node));
+            return Err(error);
+        }
+        let (journal, id) = (self.journal.clone(), handle.id);
+        let route = move |outcome| match outcome {
+            Outcome::Opened { key, stream } => {
+                Route::Journal(Joined { journal, key, stream, handle: id })
+            }
+            Outcome::Done | Outcome::Unmanaged => Route::Direct,
+        };
+        let key = view.listing.key;
+        let route = match view
+            .listing
+            .head()
+            .and_then(|head| self.journal.reopen(key, &head, view.len()))
+        {
+            Some(stream) => route(Outcome::Opened { key, stream }),
+            None => self.command_then(
+                caller,
+                Command::Open(self.anchor(&handle.node, file, view)?),
+                route,
+            )?,
+        };
+        *handle.route.lock() = route;
+        Ok(())
+    }
+
+    /// Makes records of what a handle has left unfinished, and gives its file's key if it appends.
+    pub(super) fn seal(&self, handle: &Handle) -> Option<FileKey> {
+        let (key, stream) = handle.stream()?;
+        self.journal.seal_handle(stream, handle.id, Stamp::now());
+        Some(key)
+    }
+
+    /// Appends if that needs no waiting, and says whether it did. If not, [`Fs::write`] must follow.
+    pub fn try_append(&self, caller: &Caller, piece: &Piece<&[u8]>) -> bool {
+        let Ok(handle) = self.handle(piece.handle) else { return false };
+        let privileged = piece.drop_privileges
+            && handle.node.mode.load(Relaxed) & (libc::S_ISUID | libc::S_ISGID) != 0;
+        let stream = handle
+            .stream()
+            .filter(|_| piece.is_append(&handle) && !piece.is_synchronous() && !privileged);
+        stream.is_some_and(|(_, stream)| {
+            self.offer(caller, &handle, piece, |append| self.journal.append(stream, append)).is_ok()
+        })
+    }
+
+    /// Hands a piece to `take`, together with what is known of the call that it belongs to.
+    fn offer<E>(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        piece: &Piece<impl AsRef<[u8]>>,
+        take: impl FnOnce(&mut Append<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (bytes, node) = (piece.bytes.as_ref(), &handle.node);
+        let (writer, stamp) = (self.callers.writer(caller, piece.process), Stamp::now());
+        let (continues, sequel, call) =
+            self.callers.examine(caller, node.last_call.lock().as_ref(), bytes.len());
+        let source = Source { handle: handle.id, process: piece.process };
+        take(&mut Append {
+            source,
+            writer,
+            records: handle.rule.records,
+            stamp,
+            bytes,
+            continues,
+            sequel,
+        })?;
+        *node.last_call.lock() = call;
+        node.appended.store(stamp.0, Relaxed);
+        self.journal_ns.fetch_add(Stamp::now().since(stamp).as_nanos() as u64, Relaxed);
+        handle.floor.store(piece.offset + bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    pub fn write(&self, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>) -> Result<()> {
+        let handle = self.handle(piece.handle)?;
+        if piece.drop_privileges {
+            self.drop_privileges(&handle.node)?;
+        }
+        if !piece.is_append(&handle) {
+            self.write_at(caller, &handle, piece.offset, piece.bytes.as_ref())?;
+        } else {
+            self.offer(caller, &handle, piece, |append| {
+                self.append(caller, &handle, append, piece.is_synchronous())
+            })?;
+        }
+        // The kernel sends no fsync for a direct write. A piece with more to come is synced with the last.
+        let more = handle
+            .node
+            .last_call
+            .lock()
+            .as_ref()
+            .is_some_and(|call| call.is_full() && piece.is_append(&handle));
+        if piece.is_synchronous() && !more {
+            self.fsync(caller, handle.id, true)?;
+        }
+        Ok(())
+    }
+
+    fn append(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        append: &mut Append<'_>,
+        synchronous: bool,
+    ) -> Result<()> {
+        if synchronous && matches!(append.sequel, Sequel::Possible(_)) {
+            append.sequel = Sequel::None;
+        }
+        let since = Instant::now();
+        loop {
+            let refusal = match handle.stream() {
+                Some((_, stream)) => match self.journal.append(stream, append) {
+                    Ok(()) => return Ok(()),
+                    Err(Refusal::Stale) => None,
+                    Err(Refusal::Full) => {
+                        self.journal.wait_for_room(POLL);
+                        append.stamp = Stamp::now();
+                        Some((stream, self.go_on(caller, since)))
+                    }
+                    Err(Refusal::Failed(error)) => Some((stream, Err(for_a_program(error)))),
+                },
+                None => None,
+            };
+            match refusal {
+                Some((stream, outcome)) => {
+                    outcome.inspect_err(|error| self.journal.abandon(stream, append, error))?
+                }
+                None => {
+                    self.go_on(caller, since)?;
+                    let (file, view) = self.current(caller, handle)?;
+                    if matches!(*handle.route.lock(), Route::Direct) {
+                        return Ok(File::from(reopen(&file, OFlags::WRONLY | OFlags::APPEND)?)
+                            .write_all(append.bytes)?);
+                    }
+                    self.join(caller, handle, &file, &view)?;
+                }
+            }
+        }
+    }
+}

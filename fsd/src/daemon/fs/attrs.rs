@@ -1,0 +1,220 @@
+//! Attributes: what `stat` shows of a file that is being merged, and how they are changed.
+
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use plaitfs::locate::{MOUNT_XATTR, MountInfo};
+use plaitfs_engine::backing::fd_path;
+use plaitfs_engine::format::listing::Listing;
+use plaitfs_engine::protocol::Command;
+use plaitfs_engine::{Result, Stamp};
+use rustix::fs::{
+    self, Access, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Statx, Timestamps, Uid, XattrFlags,
+};
+use rustix::io::Errno;
+
+use super::nodes::{Node, ROOT, stat_at};
+use super::{Caller, Fs};
+
+/// How often an owner is reminded that its file has a reader.
+const WATCH_GAP: Duration = Duration::from_secs(1);
+
+/// A file as the mount shows it.
+pub struct Attr {
+    pub id: u64,
+    pub stat: Statx,
+}
+
+/// A main file as it is in the backing.
+pub struct View {
+    pub stat: Statx,
+    /// Empty if the file is known not to be active.
+    pub listing: Listing,
+}
+
+impl View {
+    pub fn len(&self) -> u64 {
+        self.listing.visible_len(self.stat.stx_size)
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.listing.has_moved_from(self.stat.stx_ino)
+    }
+
+    /// The links that are the user's.
+    pub fn links(&self) -> u32 {
+        self.stat.stx_nlink.saturating_sub(self.listing.links_to(self.stat.stx_ino))
+    }
+}
+
+#[derive(Default)]
+pub struct Changes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub times: Option<Timestamps>,
+    pub handle: Option<u64>,
+    pub drop_privileges: bool,
+}
+
+pub fn kind(stat: &Statx) -> FileType {
+    FileType::from_raw_mode(stat.stx_mode.into())
+}
+
+impl Fs {
+    /// An active file has a pin, so a file with one link costs nothing more, unless `thorough`.
+    pub(super) fn view(&self, node: &Node, stat: Statx, thorough: bool) -> Result<View> {
+        let may_be_active = stat.stx_nlink > 1 || thorough || self.backing.has_stale_attributes();
+        let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
+        Ok(View {
+            stat,
+            listing: if managed { self.backing.look(stat.stx_ino)? } else { Listing::default() },
+        })
+    }
+
+    pub(super) fn attr(&self, node: &Node, view: &View) -> Attr {
+        let mut stat = view.stat;
+        node.mode.store(stat.stx_mode.into(), Relaxed);
+        if view.listing.is_active() {
+            (stat.stx_size, stat.stx_nlink) = (view.len(), view.links());
+            if let Some(promised) = self.journal.promised_len(view.listing.key) {
+                stat.stx_size = stat.stx_size.max(promised);
+                // Programs that copy sparse files take a file with no blocks for one long hole.
+                stat.stx_blocks = stat.stx_blocks.max(stat.stx_size.div_ceil(512));
+                let appended = Duration::from_nanos(
+                    node.appended.load(Relaxed).saturating_add(self.wall_offset) as u64,
+                );
+                for time in [&mut stat.stx_mtime, &mut stat.stx_ctime] {
+                    let latest = (time.tv_sec, time.tv_nsec)
+                        .max((appended.as_secs() as i64, appended.subsec_nanos()));
+                    (time.tv_sec, time.tv_nsec) = latest;
+                }
+            }
+            self.watch(node, &view.listing);
+        }
+        if node.id == ROOT {
+            // The hidden state directory is one of the links. Some filesystems count none.
+            stat.stx_nlink -= u32::from(stat.stx_nlink > 2);
+        }
+        Attr { id: node.id, stat }
+    }
+
+    /// Tells an active file's owner that it has a reader here, if it has.
+    pub(super) fn watch(&self, node: &Node, listing: &Listing) {
+        let Some(head) = listing.head().filter(|_| node.readers.load(Relaxed) > 0) else { return };
+        let now = Stamp::now();
+        if now.since(Stamp(node.watched.load(Relaxed))) >= WATCH_GAP {
+            node.watched.store(now.0, Relaxed);
+            self.engine.submit(Command::Watch { key: listing.key, id: head.id }, drop);
+        }
+    }
+
+    pub fn getattr(&self, id: u64) -> Result<Attr> {
+        let node = self.nodes.get(id)?;
+        let (parent, name) = node.place();
+        let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
+        let stat = match named.filter(|stat| self.nodes.id_of(stat) == id) {
+            Some(stat) => stat,
+            None => stat_at(self.open_node(&node, OFlags::PATH)?, "")?,
+        };
+        Ok(self.attr(&node, &self.view(&node, stat, false)?))
+    }
+
+    pub fn setattr(&self, caller: &Caller, id: u64, changes: &Changes) -> Result<Attr> {
+        let node = self.nodes.get(id)?;
+        if let Some(size) = changes.size {
+            self.set_size(caller, &node, changes.handle, size)?;
+        }
+        let fd = self.open_node(&node, OFlags::PATH)?;
+        if changes.uid.is_some() || changes.gid.is_some() {
+            let (uid, gid) = (changes.uid.map(Uid::from_raw), changes.gid.map(Gid::from_raw));
+            fs::chownat(&fd, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+        } else if changes.drop_privileges {
+            self.drop_privileges(&node)?;
+        }
+        if let Some(mode) = changes.mode {
+            fs::chmod(fd_path(&fd), Mode::from_raw_mode(mode))?;
+        }
+        if let Some(times) = &changes.times {
+            // A later merge would set the time again.
+            if changes.size.is_none() {
+                self.merge(caller, &self.view(&node, stat_at(&fd, "")?, false)?.listing, false)?;
+            }
+            fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty())?;
+        }
+        Ok(self.attr(&node, &self.view(&node, stat_at(&fd, "")?, false)?))
+    }
+
+    /// Merges what all ranks have appended to a file, and says whether there could have been anything.
+    pub(super) fn merge(&self, caller: &Caller, listing: &Listing, reading: bool) -> Result<bool> {
+        let Some(head) = listing.head().filter(|_| listing.is_active()) else { return Ok(false) };
+        match self.command(caller, Command::Barrier { key: listing.key, id: head.id, reading }) {
+            // What is written stays readable while the rest cannot be merged.
+            Err(error) if !reading || error.errno() == Errno::INTR => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    /// Clears set-user-id and set-group-id, as a write by an unprivileged process does. The backing
+    /// would not: it sees the daemon write, and for an append only later.
+    pub(super) fn drop_privileges(&self, node: &Node) -> Result<()> {
+        let without = |mode: Mode| {
+            mode - Mode::SUID - if mode.contains(Mode::XGRP) { Mode::SGID } else { Mode::empty() }
+        };
+        let known = Mode::from_raw_mode(node.mode.load(Relaxed));
+        if without(known) != known {
+            let fd = self.open_node(node, OFlags::PATH)?;
+            let mode = without(Mode::from_raw_mode(stat_at(&fd, "")?.stx_mode.into()));
+            // If the daemon does not own the file, it is unprivileged, and the backing sees to it.
+            let _ = fs::chmod(fd_path(&fd), mode);
+            node.mode.store(mode.bits(), Relaxed);
+        }
+        Ok(())
+    }
+
+    fn at_node<T>(
+        &self,
+        id: u64,
+        call: impl FnOnce(&std::path::Path) -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        let fd = self.open_node(&*self.nodes.get(id)?, OFlags::PATH)?;
+        Ok(call(&fd_path(fd.as_fd()))?)
+    }
+
+    pub fn access(&self, id: u64, mask: Access) -> Result<()> {
+        self.at_node(id, |path| fs::access(path, mask))
+    }
+
+    pub fn statfs(&self) -> Result<StatVfs> {
+        Ok(fs::fstatvfs(self.backing.root())?)
+    }
+
+    /// With an empty buffer, gives only the length.
+    pub fn getxattr(&self, id: u64, name: &OsStr, value: &mut [u8]) -> Result<usize> {
+        if name != MOUNT_XATTR {
+            return self.at_node(id, |path| fs::getxattr(path, name, value));
+        }
+        let info =
+            MountInfo { path: self.nodes.path(&*self.nodes.get(id)?).into(), ..self.info.clone() };
+        let text = serde_json::to_vec(&info).map_err(std::io::Error::from)?;
+        if !value.is_empty() {
+            value.get_mut(..text.len()).ok_or(Errno::RANGE)?.copy_from_slice(&text);
+        }
+        Ok(text.len())
+    }
+
+    pub fn listxattr(&self, id: u64, names: &mut [u8]) -> Result<usize> {
+        self.at_node(id, |path| fs::listxattr(path, names))
+    }
+
+    pub fn setxattr(&self, id: u64, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
+        self.at_node(id, |path| fs::setxattr(path, name, value, flags))
+    }
+
+    pub fn removexattr(&self, id: u64, name: &OsStr) -> Result<()> {
+        self.at_node(id, |path| fs::removexattr(path, name))
+    }
+}

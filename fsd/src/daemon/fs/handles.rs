@@ -1,0 +1,256 @@
+//! Open files: opening, syncing and closing them.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use plaitfs_config::{Pointer, Rule};
+use plaitfs_engine::backing::{Anchor, birth_of};
+use plaitfs_engine::journal::Source;
+use plaitfs_engine::protocol::{Command, Edit};
+use plaitfs_engine::{Result, Stamp};
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::append::Route;
+use super::attrs::View;
+use super::nodes::{Node, stat_at};
+use super::waits::for_a_program;
+use super::{Attr, Caller, Fs};
+
+pub struct Handle {
+    pub id: u64,
+    pub node: Arc<Node>,
+    /// Read-only, write-only or both.
+    pub access: OFlags,
+    pub rule: Rule,
+    /// A handle that only appends has none, so that open files do not use up descriptors.
+    file: Mutex<Option<Arc<File>>>,
+    pub route: Mutex<Route>,
+    /// With a shared pointer, a write at or past this offset is an append.
+    pub floor: AtomicU64,
+    /// The indexed length when the file was opened, and the range below it that was written directly.
+    pub indexed: u64,
+    pub overwritten: Mutex<Option<Range<u64>>>,
+}
+
+pub struct Opened {
+    pub handle: u64,
+    /// Whether the handle may see the file grow through a merge.
+    pub merging: bool,
+}
+
+impl Handle {
+    pub fn reads(&self) -> bool {
+        self.access != OFlags::WRONLY
+    }
+
+    fn keep(&self, file: Arc<File>) -> Arc<File> {
+        self.node.add_file(&file);
+        self.file.lock().insert(file).clone()
+    }
+}
+
+impl Fs {
+    pub(super) fn handle(&self, id: u64) -> Result<Arc<Handle>> {
+        Ok(self.handles.read().get(&id).cloned().ok_or(Errno::BADF)?)
+    }
+
+    /// A handle's main file as it is now, which may be on a fresh inode.
+    pub(super) fn current(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
+        let kept = handle.file.lock().clone();
+        if let Some(file) = kept {
+            let view = self.view(&handle.node, stat_at(&file, "")?, false)?;
+            if !view.has_moved() {
+                return Ok((file, view));
+            }
+            // The move may be half done.
+            self.merge(caller, &view.listing, true)?;
+        }
+        let file = handle.keep(Arc::new(
+            self.open_node(&handle.node, handle.access | self.backing.uncached())?.into(),
+        ));
+        let view = self.view(&handle.node, stat_at(&file, "")?, false)?;
+        Ok((file, view))
+    }
+
+    pub(super) fn anchor(&self, node: &Node, file: &File, view: &View) -> Result<Anchor> {
+        Ok(Anchor {
+            inode: view.stat.stx_ino,
+            birth: birth_of(file.as_fd(), &view.stat),
+            path: self.nodes.path(node).into_os_string().into_vec(),
+            fd: Some(Arc::new(file.try_clone()?.into())),
+        })
+    }
+
+    pub fn open(
+        &self,
+        caller: &Caller,
+        id: u64,
+        flags: OFlags,
+        drop_privileges: bool,
+    ) -> Result<Opened> {
+        let node = self.nodes.get(id)?;
+        let fd = self.open_node(&node, flags & OFlags::RWMODE | self.backing.uncached())?;
+        if drop_privileges {
+            self.drop_privileges(&node)?;
+        }
+        self.adopt(caller, node, fd, flags)
+    }
+
+    pub fn create(
+        &self,
+        caller: &Caller,
+        parent: u64,
+        name: &OsStr,
+        mode: Mode,
+        flags: OFlags,
+    ) -> Result<(Attr, Opened)> {
+        let dir = self.dir_for(parent, name, Errno::PERM)?;
+        let how = flags & (OFlags::RWMODE | OFlags::EXCL)
+            | OFlags::CREATE
+            | OFlags::NOFOLLOW
+            | OFlags::CLOEXEC;
+        // Another rank may have made the name since the kernel looked, even as a FIFO or a symlink.
+        let opened = self.as_caller(caller, || {
+            fs::openat(&dir, name, how | OFlags::NONBLOCK | self.backing.uncached(), mode)
+        });
+        let fd = opened.map_err(|error| {
+            if error.errno() == Errno::LOOP { Errno::STALE.into() } else { error }
+        })?;
+        let node = self.nodes.remember(parent, name, &stat_at(&fd, "")?);
+        let id = node.id;
+        let created = self.adopt(caller, node, fd, flags).and_then(|opened| {
+            let attr = self.getattr(id).inspect_err(|_| self.release(caller, opened.handle))?;
+            Ok((attr, opened))
+        });
+        created.inspect_err(|_| self.nodes.forget(id, 1))
+    }
+
+    fn adopt(
+        &self,
+        caller: &Caller,
+        node: Arc<Node>,
+        fd: OwnedFd,
+        flags: OFlags,
+    ) -> Result<Opened> {
+        let (file, access) = (Arc::new(File::from(fd)), flags & OFlags::RWMODE);
+        let writes = access != OFlags::RDONLY;
+        let view = self.view(&node, stat_at(&file, "")?, writes)?;
+        let truncates = flags.contains(OFlags::TRUNC);
+        let len = if truncates { 0 } else { self.attr(&node, &view).stat.stx_size };
+        let handle = Handle {
+            id: self.next_handle.fetch_add(1, Relaxed),
+            access,
+            rule: self.rules.rule(&self.nodes.path(&node)),
+            node,
+            file: Mutex::default(),
+            route: Mutex::default(),
+            floor: AtomicU64::new(len),
+            indexed: if view.listing.head().is_some() { len } else { 0 },
+            overwritten: Mutex::default(),
+        };
+        let appends =
+            writes && (flags.contains(OFlags::APPEND) || handle.rule.pointer == Pointer::Shared);
+        if appends {
+            self.join(caller, &handle, &file, &view)?;
+        }
+        if truncates {
+            // Having joined, the file has state, and the truncation is ordered with other ranks' appends.
+            self.truncate(caller, &handle.node, &file, 0)?;
+        } else if handle.reads() {
+            self.merge(caller, &view.listing, true)?;
+        }
+        if handle.reads()
+            || !flags.contains(OFlags::APPEND)
+            || matches!(*handle.route.lock(), Route::Direct)
+        {
+            handle.keep(file);
+        }
+        handle.node.readers.fetch_add(handle.reads().into(), Relaxed);
+        let id = handle.id;
+        self.handles.write().insert(id, Arc::new(handle));
+        Ok(Opened { handle: id, merging: appends || view.listing.is_active() })
+    }
+
+    /// A process closes a descriptor. Gives the error of a record that had to be dropped, and says
+    /// whether the process has locks, which [`Fs::unlock_all`] must then release.
+    pub fn flush(&self, caller: &Caller, handle: u64, process: u64) -> (Result<()>, bool) {
+        let Ok(handle) = self.handle(handle) else { return (Ok(()), false) };
+        self.call_has_returned(caller, &handle.node);
+        let source = Source { handle: handle.id, process };
+        let flushed = handle
+            .stream()
+            .map_or(Ok(()), |(_, stream)| self.journal.flush(stream, source, Stamp::now()));
+        (flushed.map_err(for_a_program), handle.node.is_locked_by(process))
+    }
+
+    pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
+        let handle = self.handle(handle)?;
+        self.call_has_returned(caller, &handle.node);
+        let kept = handle.file.lock().is_some();
+        let mut key = self.seal(&handle);
+        if kept {
+            let (file, view) = self.current(caller, &handle)?;
+            if data_only { file.sync_data() } else { file.sync_all() }?;
+            key = key.or(view.listing.is_active().then_some(view.listing.key));
+        }
+        key.map_or(Ok(()), |key| self.command(caller, Command::Sync(Some(key))).map(drop))
+    }
+
+    /// Whether [`Fs::release`] may have to wait.
+    pub fn release_waits(&self, handle: u64) -> bool {
+        self.handle(handle)
+            .is_ok_and(|handle| handle.node.begin_release() || handle.file.lock().is_some())
+    }
+
+    pub fn release(&self, caller: &Caller, handle: u64) {
+        let Some(handle) = self.handles.write().remove(&handle) else { return };
+        handle.node.readers.fetch_sub(handle.reads().into(), Relaxed);
+        *handle.route.lock() = Route::Unknown;
+        let overwritten = handle.overwritten.lock().take();
+        if let Some(Range { start, end }) = overwritten
+            && let Ok((file, view)) = self.current(caller, &handle)
+            && let Ok(anchor) = self.anchor(&handle.node, &file, &view)
+        {
+            let _ = self.command(
+                caller,
+                Command::Edit(anchor, Edit::Overwritten { offset: start, len: end - start }),
+            );
+        }
+        self.unlock_handle(caller, &handle);
+    }
+
+    pub fn has_readers(&self) -> bool {
+        self.handles.read().values().any(|handle| handle.reads())
+    }
+
+    /// Finds the files with readers here that have become active, or still are. Cached attributes will
+    /// do: a reader that asks for the size, or reads at the end, finds out at once.
+    pub fn watch_readers(&self) {
+        let readers: Vec<_> =
+            self.handles.read().values().filter(|handle| handle.reads()).cloned().collect();
+        for handle in readers {
+            let Some(file) = handle.file.lock().clone() else { continue };
+            let stat = fs::statx(
+                &file,
+                c"",
+                AtFlags::EMPTY_PATH,
+                StatxFlags::TYPE | StatxFlags::INO | StatxFlags::NLINK,
+            );
+            let view = stat
+                .ok()
+                .filter(|stat| stat.stx_nlink > 1)
+                .and_then(|stat| self.view(&handle.node, stat, false).ok());
+            if let Some(view) = view.filter(|view| view.listing.is_active()) {
+                self.watch(&handle.node, &view.listing);
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! `flock` and `fcntl` locks, taken on the backing so that they hold across ranks.
+//!
+//! Each owner gets a descriptor of its own. Before any lock is released, this rank's records are merged,
+//! so whoever takes the lock next appends after them, even to another file.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use plaitfs_engine::Result;
+use plaitfs_engine::protocol::Command;
+use rustix::fs::{self, FlockOperation, OFlags};
+use rustix::io::Errno;
+
+use super::handles::Handle;
+use super::nodes::Node;
+use super::{Caller, Fs};
+
+/// Each waiter has a thread, and some must be left for the requests that would end the wait.
+const MAX_WAITERS: usize = 768;
+const MAX_PAUSE: Duration = Duration::from_millis(20);
+
+/// The first and last bytes of an `fcntl` lock.
+#[derive(Clone, Copy, Debug)]
+pub struct Range {
+    pub start: u64,
+    pub last: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lock {
+    pub owner: u64,
+    /// `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
+    pub kind: i32,
+    /// None for `flock`.
+    pub range: Option<Range>,
+}
+
+#[derive(Default)]
+pub struct Locks {
+    /// By owner and by whether the lock is an `flock`; with the handle that it was first taken through.
+    held: Mutex<HashMap<(u64, bool), (Arc<File>, u64)>>,
+    /// Handles that the kernel has released, and whose locks are about to be.
+    releasing: AtomicU32,
+}
+
+impl Node {
+    pub fn is_locked_by(&self, owner: u64) -> bool {
+        self.has_locks.load(Relaxed) && self.locks.held.lock().contains_key(&(owner, false))
+    }
+
+    /// Says whether a handle that is being released may have locks.
+    pub fn begin_release(&self) -> bool {
+        let has_locks = self.has_locks.load(Relaxed);
+        self.locks.releasing.fetch_add(has_locks.into(), Relaxed);
+        has_locks
+    }
+}
+
+fn fcntl_lock(
+    file: &File,
+    command: i32,
+    kind: i32,
+    range: Range,
+) -> rustix::io::Result<libc::flock> {
+    let len = if range.last >= i64::MAX as u64 { 0 } else { range.last - range.start + 1 };
+    let mut lock = libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: range.start as i64,
+        l_len: len as i64,
+        l_pid: 0,
+    };
+    // SAFETY: both lock commands take a pointer to a `struct flock`, which outlives the call.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == -1 {
+        return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
+    }
+    Ok(lock)
+}
+
+fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
+    let attempt = match (range, kind) {
+        (Some(range), _) => fcntl_lock(file, libc::F_OFD_SETLK, kind, range).map(drop),
+        (None, libc::F_RDLCK) => fs::flock(file, FlockOperation::NonBlockingLockShared),
+        (None, libc::F_WRLCK) => fs::flock(file, FlockOperation::NonBlockingLockExclusive),
+        (None, _) => fs::flock(file, FlockOperation::Unlock),
+    };
+    // `ENOSYS` would make the kernel lock on this node only, and say nothing.
+    attempt.map_err(|errno| match errno {
+        Errno::ACCESS => Errno::AGAIN,
+        Errno::NOSYS | Errno::OPNOTSUPP => Errno::NOLCK,
+        errno => errno,
+    })
+}
+
+impl Fs {
+    fn lock_file(&self, handle: &Handle, lock: Lock) -> Result<Arc<File>> {
+        let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
+        if let Some((file, _)) = node.locks.held.lock().get(&key) {
+            return Ok(file.clone());
+        }
+        // The owner may go on to lock through other handles, and NFS needs write access even for `flock`.
+        let file =
+            self.open_node(node, OFlags::RDWR).or_else(|_| self.open_node(node, handle.access))?;
+        Ok(Arc::new(file.into()))
+    }
+
+    /// Gives a lock that stands in the way, if there is one.
+    pub fn test_lock(&self, handle: u64, lock: Lock) -> Result<Lock> {
+        let file = self.lock_file(&*self.handle(handle)?, lock)?;
+        let found =
+            fcntl_lock(&file, libc::F_OFD_GETLK, lock.kind, lock.range.ok_or(Errno::INVAL)?)?;
+        let last = if found.l_len == 0 { i64::MAX } else { found.l_start + found.l_len - 1 };
+        Ok(Lock {
+            kind: found.l_type.into(),
+            range: Some(Range { start: found.l_start as u64, last: last as u64 }),
+            ..lock
+        })
+    }
+
+    pub fn lock(&self, caller: &Caller, handle: u64, lock: Lock, wait: bool) -> Result<()> {
+        let handle = self.handle(handle)?;
+        let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
+        let holds = node.locks.held.lock().contains_key(&key);
+        if !holds && lock.kind == libc::F_UNLCK {
+            return Ok(());
+        }
+        // Changing to a shared lock lets others in too.
+        if holds && lock.kind != libc::F_WRLCK {
+            self.call_has_returned(caller, node);
+            self.seal(&handle);
+            self.publish(caller);
+        }
+        let file = self.lock_file(&handle, lock)?;
+        node.has_locks.store(true, Relaxed);
+        let file = node.locks.held.lock().entry(key).or_insert((file, handle.id)).0.clone();
+
+        let waiters = self.waits.for_locks.fetch_add(1, Relaxed);
+        let mut pause = Duration::from_micros(500);
+        let outcome = loop {
+            // `close` does not wait for its release, but a lock taken after it must not find it pending.
+            let releasing = node.locks.releasing.load(Relaxed) > 0;
+            match try_lock(&file, lock) {
+                Err(Errno::AGAIN) if wait || releasing => {}
+                outcome => break outcome,
+            }
+            if waiters >= MAX_WAITERS || self.is_interrupted(caller) {
+                break Err(if waiters >= MAX_WAITERS { Errno::NOLCK } else { Errno::INTR });
+            }
+            // A blocking call could not be interrupted.
+            std::thread::sleep(pause);
+            pause = MAX_PAUSE.min(pause * 2);
+        };
+        self.waits.for_locks.fetch_sub(1, Relaxed);
+        Ok(outcome?)
+    }
+
+    /// A failure to merge does not keep the lock: the records are safe in the journal.
+    fn publish(&self, caller: &Caller) {
+        if self.journal.usage().backlog_bytes > 0 {
+            let _ = self.command(caller, Command::Sync(None));
+        }
+    }
+
+    /// Closing any descriptor of a file releases the process's `fcntl` locks on it.
+    pub fn unlock_all(&self, caller: &Caller, handle: u64, owner: u64) {
+        if let Ok(handle) = self.handle(handle) {
+            self.publish(caller);
+            handle.node.locks.held.lock().remove(&(owner, false));
+        }
+    }
+
+    /// Releases the locks that belong to an open file rather than to a process.
+    pub(super) fn unlock_handle(&self, caller: &Caller, handle: &Handle) {
+        let locks = &handle.node.locks;
+        if locks.held.lock().values().any(|(_, through)| *through == handle.id) {
+            self.publish(caller);
+            locks.held.lock().retain(|_, (_, through)| *through != handle.id);
+        }
+        let _ = locks.releasing.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+    }
+}

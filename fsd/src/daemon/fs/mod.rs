@@ -1,0 +1,88 @@
+//! The filesystem that a mount shows: the backing, with appends diverted to the journal.
+//!
+//! Methods here may block. `fuse/` translates the kernel's requests to them, and chooses the thread.
+
+mod append;
+mod attrs;
+mod callers;
+mod contents;
+mod handles;
+mod locks;
+mod names;
+mod nodes;
+mod owners;
+mod waits;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::{Mutex, RwLock};
+use plaitfs::locate::MountInfo;
+use plaitfs_config::FileRules;
+use plaitfs_engine::backing::Backing;
+use plaitfs_engine::journal::Journal;
+use plaitfs_engine::{Result, Stamp};
+
+pub use self::append::Piece;
+pub use self::attrs::{Attr, Changes};
+pub use self::locks::{Lock, Range};
+pub use self::names::{Created, Listed};
+pub use self::waits::Caller;
+use crate::driver::Engine;
+
+pub struct Fs {
+    backing: Arc<Backing>,
+    journal: Arc<Journal>,
+    engine: Engine,
+    rules: FileRules,
+    info: MountInfo,
+    /// Root serves other users, and creates their files as them.
+    site_wide: bool,
+    wall_offset: i64,
+    nodes: nodes::Nodes,
+    handles: RwLock<HashMap<u64, Arc<handles::Handle>>>,
+    dirs: Mutex<HashMap<u64, Arc<Mutex<rustix::fs::Dir>>>>,
+    next_handle: AtomicU64,
+    journal_ns: AtomicU64,
+    callers: callers::Callers,
+    waits: waits::Waits,
+}
+
+impl Fs {
+    pub fn new(
+        backing: Arc<Backing>,
+        journal: Arc<Journal>,
+        engine: Engine,
+        rules: FileRules,
+        info: MountInfo,
+        site_wide: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            nodes: nodes::Nodes::new(&backing)?,
+            backing,
+            journal,
+            engine,
+            rules,
+            info,
+            site_wide,
+            wall_offset: Stamp::wall_offset(),
+            handles: RwLock::default(),
+            dirs: Mutex::default(),
+            next_handle: AtomicU64::new(1),
+            journal_ns: AtomicU64::new(0),
+            callers: callers::Callers::new()?,
+            waits: waits::Waits::default(),
+        })
+    }
+
+    /// The nanoseconds that appends have spent here.
+    pub fn journal_time(&self) -> u64 {
+        self.journal_ns.load(Relaxed)
+    }
+
+    pub fn is_site_wide(&self) -> bool {
+        self.site_wide
+    }
+}

@@ -1,0 +1,206 @@
+//! Directories and the names in them. These pass through: pins keep the merge independent of names.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use plaitfs_engine::Result;
+use plaitfs_engine::backing::fd_path;
+use plaitfs_engine::format::layout::STATE_DIR;
+use plaitfs_engine::protocol::Command;
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Statx};
+use rustix::io::Errno;
+
+use super::attrs::kind;
+use super::nodes::{ROOT, stat_at};
+use super::{Attr, Caller, Fs};
+
+pub enum Created {
+    Dir(Mode),
+    Special { mode: u32, device: u64 },
+    Symlink(PathBuf),
+    Link(u64),
+}
+
+pub struct Listed<'a> {
+    pub id: u64,
+    /// Where to go on after this entry.
+    pub next: u64,
+    pub kind: FileType,
+    pub name: &'a OsStr,
+}
+
+fn is_hidden(parent: u64, name: &OsStr) -> bool {
+    parent == ROOT && name == STATE_DIR
+}
+
+impl Fs {
+    /// The directory in which a name is about to be made, removed or looked up.
+    pub(super) fn dir_for(
+        &self,
+        parent: u64,
+        name: &OsStr,
+        if_hidden: Errno,
+    ) -> Result<Arc<OwnedFd>> {
+        if is_hidden(parent, name) {
+            return Err(if_hidden.into());
+        }
+        self.nodes.dir(parent)
+    }
+
+    pub(super) fn enter(&self, parent: u64, name: &OsStr, stat: Statx) -> Result<Attr> {
+        let node = self.nodes.remember(parent, name, &stat);
+        let view = self.view(&node, stat, false).inspect_err(|_| self.nodes.forget(node.id, 1))?;
+        Ok(self.attr(&node, &view))
+    }
+
+    pub fn lookup(&self, parent: u64, name: &OsStr) -> Result<Attr> {
+        let dir = self.dir_for(parent, name, Errno::NOENT)?;
+        if self.backing.caches_names() {
+            stat_at(&dir, "")?;
+        }
+        self.enter(parent, name, stat_at(&dir, name)?)
+    }
+
+    pub fn forget(&self, id: u64, count: u64) {
+        self.nodes.forget(id, count);
+    }
+
+    /// A directory that is kept open may have been removed by another rank, and its number used again.
+    pub fn note_stale(&self) {
+        self.nodes.close_dirs();
+    }
+
+    pub fn make(&self, caller: &Caller, parent: u64, name: &OsStr, what: &Created) -> Result<Attr> {
+        let dir = self.dir_for(parent, name, Errno::PERM)?;
+        match what {
+            Created::Dir(mode) => self.as_caller(caller, || fs::mkdirat(&dir, name, *mode))?,
+            Created::Special { mode, device } => {
+                let (kind, mode) = (FileType::from_raw_mode(*mode), Mode::from_raw_mode(*mode));
+                self.as_caller(caller, || fs::mknodat(&dir, name, kind, mode, *device))?;
+            }
+            Created::Symlink(target) => {
+                self.as_caller(caller, || fs::symlinkat(target, &dir, name))?
+            }
+            Created::Link(id) => {
+                let file = self.open_node(&*self.nodes.get(*id)?, OFlags::PATH)?;
+                fs::linkat(fs::CWD, fd_path(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)?;
+            }
+        }
+        self.enter(parent, name, stat_at(&dir, name)?)
+    }
+
+    pub fn readlink(&self, id: u64) -> Result<CString> {
+        Ok(fs::readlinkat(self.open_node(&*self.nodes.get(id)?, OFlags::PATH)?, c"", Vec::new())?)
+    }
+
+    pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr, flags: AtFlags) -> Result<()> {
+        let dir = self.dir_for(parent, name, Errno::NOENT)?;
+        self.removing(caller, stat_at(&dir, name).ok(), || fs::unlinkat(&dir, name, flags))
+    }
+
+    pub fn rename(
+        &self,
+        caller: &Caller,
+        from: (u64, OsString),
+        to: (u64, OsString),
+        flags: RenameFlags,
+    ) -> Result<()> {
+        let from_dir = self.dir_for(from.0, &from.1, Errno::NOENT)?;
+        let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
+        let replaced =
+            stat_at(&to_dir, &to.1).ok().filter(|_| !flags.contains(RenameFlags::EXCHANGE));
+        self.removing(caller, replaced, || {
+            fs::renameat_with(&from_dir, &from.1, &to_dir, &to.1, flags)
+        })?;
+        for (dir, (parent, name)) in [(from_dir, from), (to_dir, to)] {
+            if let Some(node) = stat_at(&dir, &name)
+                .ok()
+                .and_then(|stat| self.nodes.get(self.nodes.id_of(&stat)).ok())
+            {
+                node.rename(parent, &name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a name from `victim`. If that was its last, its state goes too.
+    fn removing(
+        &self,
+        caller: &Caller,
+        victim: Option<Statx>,
+        remove: impl FnOnce() -> rustix::io::Result<()>,
+    ) -> Result<()> {
+        let node =
+            victim.and_then(|stat| Some((self.nodes.get(self.nodes.id_of(&stat)).ok()?, stat)));
+        // Read first: once the file is gone, its number may be another's.
+        let view = node.as_ref().and_then(|(node, stat)| self.view(node, *stat, true).ok());
+        remove()?;
+        let Some(((node, stat), view)) = node.zip(view) else { return Ok(()) };
+        if kind(&stat) == FileType::Directory {
+            self.nodes.close_dir(node.id);
+        } else if view.links() <= 1 && view.listing.is_active() {
+            // The kernel has the directory locked, and a silent rank must not keep it so.
+            self.engine.submit(Command::Unlinked(view.listing), drop);
+        } else if view.links() <= 1 && view.listing.head().is_some() {
+            // What this leaves behind, `plait gc` clears.
+            let _ = self.command(caller, Command::Unlinked(view.listing));
+        }
+        Ok(())
+    }
+
+    pub fn opendir(&self, id: u64) -> Result<u64> {
+        let dir = Dir::new(self.open_node(&*self.nodes.get(id)?, OFlags::DIRECTORY)?)?;
+        let handle = self.next_handle.fetch_add(1, Relaxed);
+        self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
+        Ok(handle)
+    }
+
+    fn dir_handle(&self, handle: u64) -> Result<Arc<Mutex<Dir>>> {
+        Ok(self.dirs.lock().get(&handle).cloned().ok_or(Errno::BADF)?)
+    }
+
+    /// Offers entries from `offset` on, until `is_full` says that one did not fit.
+    pub fn readdir(
+        &self,
+        id: u64,
+        handle: u64,
+        offset: u64,
+        mut is_full: impl FnMut(Listed<'_>) -> bool,
+    ) -> Result<()> {
+        let dir = self.dir_handle(handle)?;
+        let mut dir = dir.lock();
+        dir.seek(offset as i64)?;
+        while let Some(entry) = dir.read().transpose()? {
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            let kind = match entry.file_type() {
+                FileType::Unknown => {
+                    stat_at(dir.fd()?, name).map_or(FileType::RegularFile, |stat| kind(&stat))
+                }
+                kind => kind,
+            };
+            let listed = Listed {
+                id: self.nodes.id_for(entry.ino()),
+                next: entry.offset() as u64,
+                kind,
+                name,
+            };
+            if !is_hidden(id, name) && is_full(listed) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fsyncdir(&self, handle: u64) -> Result<()> {
+        Ok(fs::fsync(self.dir_handle(handle)?.lock().fd()?)?)
+    }
+
+    pub fn releasedir(&self, handle: u64) {
+        self.dirs.lock().remove(&handle);
+    }
+}

@@ -1,0 +1,276 @@
+//! The files that the kernel knows by number, and how to reach each in the backing.
+//!
+//! A node holds a name, not a descriptor, so that any number of them fits a small descriptor limit.
+//! The kernel looks every name up afresh at each use, which keeps the names current.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use plaitfs_engine::Result;
+use plaitfs_engine::backing::{Backing, fd_path};
+use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::format::listing::Item;
+use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
+use rustix::io::Errno;
+
+use super::Fs;
+use super::callers::LastCall;
+use super::locks::Locks;
+
+pub const ROOT: u64 = 1;
+
+/// Directories that are kept open. One of them is followed when another rank renames it.
+const OPEN_DIRS: usize = 128;
+/// No real path is this deep, but renames by other ranks can leave stale names that form a loop.
+const MAX_DEPTH: usize = 2048;
+
+pub struct Node {
+    pub id: u64,
+    /// The inode number in the backing.
+    pub inode: u64,
+    /// The file is on another filesystem, mounted inside the backing.
+    pub foreign: bool,
+    /// The directory's node, and the name in it.
+    place: Mutex<(u64, OsString)>,
+    /// Descriptors of open handles, which reach the file whatever has become of its name.
+    files: Mutex<Vec<Weak<File>>>,
+    pub mode: AtomicU32,
+    pub readers: AtomicU32,
+    /// Stamps of the last append on this rank, and of the last time the owner was told of a reader.
+    pub appended: AtomicI64,
+    pub watched: AtomicI64,
+    pub last_call: Mutex<Option<LastCall>>,
+    pub has_locks: AtomicBool,
+    pub locks: Locks,
+}
+
+pub struct Nodes {
+    /// With the number of lookups that the kernel has yet to forget.
+    table: Mutex<HashMap<u64, (Arc<Node>, u64)>>,
+    /// The most recently used comes last.
+    dirs: Mutex<Vec<(u64, Arc<OwnedFd>)>>,
+    root: Arc<OwnedFd>,
+    root_inode: u64,
+    devices: Mutex<Vec<(u32, u32)>>,
+}
+
+impl Nodes {
+    pub fn new(backing: &Backing) -> Result<Self> {
+        let stat = stat_at(backing.root(), "")?;
+        let nodes = Self {
+            table: Mutex::default(),
+            dirs: Mutex::default(),
+            root: Arc::new(backing.root().try_clone_to_owned()?),
+            root_inode: stat.stx_ino,
+            devices: Mutex::new(vec![(stat.stx_dev_major, stat.stx_dev_minor)]),
+        };
+        nodes.remember(ROOT, OsStr::new(""), &stat);
+        Ok(nodes)
+    }
+
+    /// A node's number is its inode number, as far as FUSE's fixed number for the root allows.
+    pub fn id_for(&self, inode: u64) -> u64 {
+        match inode {
+            ROOT => self.root_inode,
+            inode if inode == self.root_inode => ROOT,
+            inode => inode,
+        }
+    }
+
+    pub fn id_of(&self, stat: &Statx) -> u64 {
+        match self.device_of(stat) {
+            0 => self.id_for(stat.stx_ino),
+            device => stat.stx_ino ^ device.reverse_bits(),
+        }
+    }
+
+    fn device_of(&self, stat: &Statx) -> u64 {
+        let (mut devices, device) = (self.devices.lock(), (stat.stx_dev_major, stat.stx_dev_minor));
+        devices.iter().position(|known| *known == device).unwrap_or_else(|| {
+            devices.push(device);
+            devices.len() - 1
+        }) as u64
+    }
+
+    pub fn get(&self, id: u64) -> Result<Arc<Node>> {
+        Ok(self.table.lock().get(&id).ok_or(Errno::STALE)?.0.clone())
+    }
+
+    /// Counts one lookup by the kernel.
+    pub fn remember(&self, parent: u64, name: &OsStr, stat: &Statx) -> Arc<Node> {
+        let (id, foreign) = (self.id_of(stat), self.device_of(stat) != 0);
+        let mut table = self.table.lock();
+        let (node, lookups) = table.entry(id).or_insert_with(|| {
+            let node = Node {
+                id,
+                inode: stat.stx_ino,
+                foreign,
+                place: Mutex::default(),
+                files: Mutex::default(),
+                mode: AtomicU32::new(stat.stx_mode.into()),
+                readers: AtomicU32::new(0),
+                appended: AtomicI64::new(0),
+                watched: AtomicI64::new(0),
+                last_call: Mutex::default(),
+                has_locks: AtomicBool::new(false),
+                locks: Locks::default(),
+            };
+            (Arc::new(node), 0)
+        });
+        *lookups += 1;
+        node.rename(parent, name);
+        node.clone()
+    }
+
+    pub fn forget(&self, id: u64, count: u64) {
+        let mut table = self.table.lock();
+        let Some((_, lookups)) = table.get_mut(&id).filter(|_| id != ROOT) else { return };
+        *lookups = lookups.saturating_sub(count);
+        if *lookups == 0 {
+            table.remove(&id);
+            drop(table);
+            self.close_dir(id);
+        }
+    }
+
+    pub fn close_dir(&self, id: u64) {
+        self.dirs.lock().retain(|(open, _)| *open != id);
+    }
+
+    pub fn close_dirs(&self) {
+        self.dirs.lock().clear();
+    }
+
+    /// From the top of the backing.
+    pub fn path(&self, node: &Node) -> PathBuf {
+        let up = |(parent, _): &(u64, OsString)| {
+            self.get(*parent).ok().filter(|dir| dir.id != ROOT).map(|dir| dir.place())
+        };
+        let places: Vec<_> =
+            std::iter::successors(Some(node.place()), up).take(MAX_DEPTH).collect();
+        places.iter().rev().map(|(_, name)| name).collect()
+    }
+
+    fn open_dir(&self, id: u64) -> Option<Arc<OwnedFd>> {
+        if id == ROOT {
+            return Some(self.root.clone());
+        }
+        let mut dirs = self.dirs.lock();
+        let at = dirs.iter().rposition(|(open, _)| *open == id)?;
+        dirs[at..].rotate_left(1);
+        dirs.last().map(|(_, dir)| dir.clone())
+    }
+
+    pub fn dir(&self, mut id: u64) -> Result<Arc<OwnedFd>> {
+        let mut way = Vec::new();
+        let mut dir = loop {
+            if let Some(dir) = self.open_dir(id) {
+                break dir;
+            }
+            if way.len() == MAX_DEPTH {
+                return Err(Errno::STALE.into());
+            }
+            let (parent, name) = self.get(id)?.place();
+            way.push((id, name));
+            id = parent;
+        };
+        for (id, name) in way.into_iter().rev() {
+            dir = Arc::new(self.open_named(&dir, &name, id, OFlags::PATH | OFlags::DIRECTORY)?);
+            let mut dirs = self.dirs.lock();
+            if dirs.len() == OPEN_DIRS {
+                dirs.remove(0);
+            }
+            dirs.push((id, dir.clone()));
+        }
+        Ok(dir)
+    }
+
+    /// Fails with `ESTALE`, which makes the kernel look the path up again, if the name is not the node's.
+    fn open_named(&self, dir: &OwnedFd, name: &OsStr, id: u64, flags: OFlags) -> Result<OwnedFd> {
+        // The name may by now be that of a FIFO, whose open would block.
+        let opened = fs::openat(
+            dir,
+            name,
+            flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK,
+            Mode::empty(),
+        );
+        let fd = opened.map_err(|errno| match errno {
+            Errno::NOENT | Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::NXIO => Errno::STALE,
+            errno => errno,
+        })?;
+        let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH, StatxFlags::INO)?;
+        if self.id_of(&stat) == id { Ok(fd) } else { Err(Errno::STALE.into()) }
+    }
+}
+
+impl Node {
+    pub fn place(&self) -> (u64, OsString) {
+        self.place.lock().clone()
+    }
+
+    pub fn rename(&self, parent: u64, name: &OsStr) {
+        let mut place = self.place.lock();
+        if place.0 != parent || place.1 != name {
+            *place = (parent, name.to_owned());
+        }
+    }
+
+    pub fn add_file(&self, file: &Arc<File>) {
+        let mut files = self.files.lock();
+        files.retain(|file| file.strong_count() > 0);
+        files.push(Arc::downgrade(file));
+    }
+
+    pub fn any_file(&self) -> Option<Arc<File>> {
+        self.files.lock().iter().rev().find_map(Weak::upgrade)
+    }
+}
+
+/// Asks the server, where there is one. An empty name means `dir` itself.
+pub fn stat_at(dir: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<Statx> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
+    fs::statx(dir, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
+}
+
+pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
+    Ok(fs::open(fd_path(fd), flags | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+impl Fs {
+    /// Opens a node: by its name, or else through an open handle, its pin, or the inode it has moved to.
+    pub(super) fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
+        if let Some(dir) = self.nodes.open_dir(node.id) {
+            return reopen(&dir, flags);
+        }
+        let (parent, name) = node.place();
+        let dir = self.nodes.dir(parent);
+        let stale =
+            match dir.clone().and_then(|dir| self.nodes.open_named(&dir, &name, node.id, flags)) {
+                Err(error) if error.errno() == Errno::STALE => error,
+                opened => return opened,
+            };
+        let listing =
+            if node.foreign { Default::default() } else { self.backing.look(node.inode)? };
+        let moved = listing.has_moved_from(node.inode);
+        if let Some(file) = node.any_file().filter(|_| !moved) {
+            return reopen(&file, flags);
+        }
+        if let Some(pin) = listing.pin().filter(|_| listing.is_active()) {
+            return Ok(self
+                .backing
+                .open_entry(&Name::item(listing.key, Item::Pin(pin)), flags)
+                .map_err(|_| stale)?);
+        }
+        let dir = dir?;
+        let successor = stat_at(&dir, &name).ok().filter(|stat| {
+            moved && self.backing.look(stat.stx_ino).is_ok_and(|other| other.key == listing.key)
+        });
+        self.nodes.open_named(&dir, &name, self.nodes.id_of(&successor.ok_or(stale)?), flags)
+    }
+}

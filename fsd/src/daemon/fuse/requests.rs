@@ -1,0 +1,615 @@
+//! Translates each FUSE request to a call of the filesystem, and does nothing else.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::path::Path;
+use std::time::SystemTime;
+
+use fuser::{
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+};
+use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
+
+use super::convert::{
+    TTL, errno, file_attr, file_type, send_attr, send_empty, send_entry, send_xattr, timespec,
+};
+use super::{Adapter, caller};
+use crate::fs::{Caller, Changes, Created, Fs, Listed, Lock, Piece, Range};
+
+/// The most that a request holds: with `FUSE_MAX_PAGES`, and before Linux 4.20.
+const MAX_REQUEST: usize = 1 << 20;
+const OLD_MAX_PAGES: usize = 32;
+
+thread_local! {
+    static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+fn open_flags(flags: i32) -> OFlags {
+    OFlags::from_bits_retain(flags as u32)
+}
+
+/// The kernel's cache would split writes at pages, and could show zeros at the end of a growing file.
+/// Before Linux 6.6 a shared mapping needs it, so there it is kept for files that nobody appends to.
+fn caching(direct_mmap: bool, merging: bool) -> FopenFlags {
+    if direct_mmap || merging { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() }
+}
+
+fn write(fs: &Fs, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>, reply: ReplyWrite) {
+    match fs.write(caller, piece) {
+        Ok(()) => reply.written(piece.bytes.as_ref().len() as u32),
+        Err(error) => reply.error(errno(fs, &error)),
+    }
+}
+
+impl Adapter {
+    fn make(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        what: Created,
+        reply: ReplyEntry,
+    ) {
+        let name = name.to_owned();
+        self.serve(request, move |fs, caller| {
+            send_entry(fs, reply, fs.make(caller, parent.0, &name, &what))
+        });
+    }
+
+    fn remove(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        flags: AtFlags,
+        reply: ReplyEmpty,
+    ) {
+        let name = name.to_owned();
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.unlink(caller, parent.0, &name, flags))
+        });
+    }
+
+    fn lock(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        lock: Lock,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve_aside(request, move |fs, caller| {
+            send_empty(fs, reply, fs.lock(caller, handle.0, lock, wait))
+        });
+    }
+}
+
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
+            | InitFlags::FUSE_FLOCK_LOCKS
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_POSIX_LOCKS;
+        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.is_site_wide());
+        let offered = config.capabilities();
+        config
+            .add_capabilities(wanted & offered)
+            .map_err(|refused| std::io::Error::other(format!("{refused:?}")))?;
+        self.direct_mmap = offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+
+        let mut max_pages = OLD_MAX_PAGES;
+        if offered.contains(InitFlags::FUSE_MAX_PAGES) {
+            max_pages = max_pages.max(MAX_REQUEST / rustix::param::page_size());
+        }
+        let max_write = self.fs.set_max_pages(max_pages) as u32;
+        config
+            .set_max_write(max_write)
+            .map_err(|_| std::io::Error::other("max_write is out of range"))?;
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, target: RequestId) -> Result<(), Errno> {
+        self.fs.interrupt(target.0);
+        Ok(())
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = name.to_owned();
+        self.serve(request, move |fs, _| send_entry(fs, reply, fs.lookup(parent.0, &name)));
+    }
+
+    fn forget(&self, _: &Request, node: INodeNo, count: u64) {
+        self.fs.forget(node.0, count);
+    }
+
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve(request, move |fs, _| send_attr(fs, reply, fs.getattr(node.0)));
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _ctime: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _crtime: Option<SystemTime>,
+        _chgtime: Option<SystemTime>,
+        _bkuptime: Option<SystemTime>,
+        _flags: Option<BsdFileFlags>,
+        drop_privileges: bool,
+        reply: ReplyAttr,
+    ) {
+        let times = atime.or(mtime).map(|_| Timestamps {
+            last_access: timespec(atime),
+            last_modification: timespec(mtime),
+        });
+        let changes = Changes {
+            mode,
+            uid,
+            gid,
+            size,
+            times,
+            handle: handle.map(|handle| handle.0),
+            drop_privileges,
+        };
+        self.serve(request, move |fs, caller| {
+            send_attr(fs, reply, fs.setattr(caller, node.0, &changes))
+        });
+    }
+
+    fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
+        self.serve(request, move |fs, _| match fs.readlink(node.0) {
+            Ok(target) => reply.data(target.as_bytes()),
+            Err(error) => reply.error(errno(fs, &error)),
+        });
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        device: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, Created::Special { mode, device: device.into() }, reply);
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, Created::Dir(Mode::from_raw_mode(mode)), reply);
+    }
+
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, Created::Symlink(target.into()), reply);
+    }
+
+    fn link(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, Created::Link(node.0), reply);
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, parent, name, AtFlags::empty(), reply);
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, parent, name, AtFlags::REMOVEDIR, reply);
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let (from, to) = ((parent.0, name.to_owned()), (new_parent.0, new_name.to_owned()));
+        let flags = sys::RenameFlags::from_bits_retain(flags.bits());
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.rename(caller, from, to, flags))
+        });
+    }
+
+    fn open(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        flags: OpenFlags,
+        drop_privileges: bool,
+        reply: ReplyOpen,
+    ) {
+        let direct_mmap = self.direct_mmap;
+        self.serve(request, move |fs, caller| {
+            match fs.open(caller, node.0, open_flags(flags.0), drop_privileges) {
+                Ok(opened) => {
+                    reply.opened(FileHandle(opened.handle), caching(direct_mmap, opened.merging))
+                }
+                Err(error) => reply.error(errno(fs, &error)),
+            }
+        });
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _umask: u32,
+        flags: i32,
+        _drop_privileges: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (name, mode, direct_mmap) =
+            (name.to_owned(), Mode::from_raw_mode(mode), self.direct_mmap);
+        self.serve(request, move |fs, caller| {
+            match fs.create(caller, parent.0, &name, mode, open_flags(flags)) {
+                Ok((attr, opened)) => {
+                    let flags = caching(direct_mmap, opened.merging);
+                    reply.created(
+                        &TTL,
+                        &file_attr(&attr),
+                        Generation(0),
+                        FileHandle(opened.handle),
+                        flags,
+                    );
+                }
+                Err(error) => reply.error(errno(fs, &error)),
+            }
+        });
+    }
+
+    fn read(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        self.serve(request, move |fs, caller| {
+            READ_BUFFER.with_borrow_mut(|buffer| {
+                buffer.resize(buffer.len().max(size as usize), 0);
+                match fs.read(caller, handle.0, offset, &mut buffer[..size as usize]) {
+                    Ok(len) => reply.data(&buffer[..len]),
+                    Err(error) => reply.error(errno(fs, &error)),
+                }
+            });
+        });
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        write_flags: WriteFlags,
+        flags: OpenFlags,
+        process: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let piece = Piece {
+            handle: handle.0,
+            process: process.map_or(0, |owner| owner.0),
+            offset,
+            bytes,
+            flags: open_flags(flags.0),
+            mapped: write_flags.contains(WriteFlags::FUSE_WRITE_CACHE),
+            drop_privileges: write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+        };
+        let caller = caller(request);
+        if self.fs.try_append(&caller, &piece) {
+            reply.written(bytes.len() as u32);
+        } else if let Err(reply) =
+            self.try_here(reply, |reply| write(&self.fs, &caller, &piece, reply))
+        {
+            let piece = piece.to_owned();
+            self.serve_aside(request, move |fs, caller| write(fs, caller, &piece, reply));
+        }
+    }
+
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        match self.fs.flush(&caller(request), handle.0, owner.0) {
+            (flushed, false) => send_empty(&self.fs, reply, flushed),
+            (flushed, true) => self.serve(request, move |fs, caller| {
+                fs.unlock_all(caller, handle.0, owner.0);
+                send_empty(fs, reply, flushed);
+            }),
+        }
+    }
+
+    fn release(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let release = move |fs: &Fs, caller: &Caller| {
+            fs.release(caller, handle.0);
+            reply.ok();
+        };
+        if self.fs.release_waits(handle.0) {
+            self.serve(request, release)
+        } else {
+            release(&self.fs, &caller(request))
+        }
+    }
+
+    fn fsync(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.fsync(caller, handle.0, data_only))
+        });
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let mode = sys::FallocateFlags::from_bits_retain(mode as u32);
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.fallocate(caller, handle.0, offset, len, mode))
+        });
+    }
+
+    fn lseek(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        self.serve(request, move |fs, caller| {
+            match fs.seek(caller, handle.0, offset as u64, whence == libc::SEEK_HOLE) {
+                Ok(offset) => reply.offset(offset as i64),
+                Err(error) => reply.error(errno(fs, &error)),
+            }
+        });
+    }
+
+    fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        self.serve(request, move |fs, _| match fs.opendir(node.0) {
+            Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
+            Err(error) => reply.error(errno(fs, &error)),
+        });
+    }
+
+    fn readdir(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        self.serve(request, move |fs, _| {
+            let add = |entry: Listed<'_>| {
+                reply.add(INodeNo(entry.id), entry.next, file_type(entry.kind), entry.name)
+            };
+            match fs.readdir(node.0, handle.0, offset, add) {
+                Ok(()) => reply.ok(),
+                Err(error) => reply.error(errno(fs, &error)),
+            }
+        });
+    }
+
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(request, move |fs, _| send_empty(fs, reply, fs.fsyncdir(handle.0)));
+    }
+
+    fn releasedir(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(request, move |fs, _| {
+            fs.releasedir(handle.0);
+            reply.ok();
+        });
+    }
+
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        self.serve(request, move |fs, _| match fs.statfs() {
+            Ok(s) => reply.statfs(
+                s.f_blocks,
+                s.f_bfree,
+                s.f_bavail,
+                s.f_files,
+                s.f_ffree,
+                s.f_bsize as u32,
+                s.f_namemax as u32,
+                s.f_frsize as u32,
+            ),
+            Err(error) => reply.error(errno(fs, &error)),
+        });
+    }
+
+    fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let mask = sys::Access::from_bits_retain(mask.bits() as _);
+        self.serve(request, move |fs, _| send_empty(fs, reply, fs.access(node.0, mask)));
+    }
+
+    fn getxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        size: u32,
+        reply: ReplyXattr,
+    ) {
+        let name = name.to_owned();
+        self.serve(request, move |fs, _| {
+            send_xattr(fs, reply, size, |value| fs.getxattr(node.0, &name, value))
+        });
+    }
+
+    fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
+        self.serve(request, move |fs, _| {
+            send_xattr(fs, reply, size, |names| fs.listxattr(node.0, names))
+        });
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (name, value, flags) =
+            (name.to_owned(), value.to_vec(), sys::XattrFlags::from_bits_retain(flags as u32));
+        self.serve(request, move |fs, _| {
+            send_empty(fs, reply, fs.setxattr(node.0, &name, &value, flags))
+        });
+    }
+
+    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.serve(request, move |fs, _| send_empty(fs, reply, fs.removexattr(node.0, &name)));
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        last: u64,
+        kind: i32,
+        _: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = Lock { owner: owner.0, kind, range: Some(Range { start, last }) };
+        self.serve(request, move |fs, _| match fs.test_lock(handle.0, lock) {
+            // The holder may be on another node, so there is no process to name.
+            Ok(Lock { kind, range, .. }) => {
+                let Range { start, last } = range.unwrap_or(Range { start, last });
+                reply.locked(start, last, kind, 0);
+            }
+            Err(error) => reply.error(errno(fs, &error)),
+        });
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        last: u64,
+        kind: i32,
+        _: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.lock(
+            request,
+            handle,
+            Lock { owner: owner.0, kind, range: Some(Range { start, last }) },
+            wait,
+            reply,
+        );
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        _: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.lock(request, handle, Lock { owner: owner.0, kind, range: None }, wait, reply);
+    }
+}

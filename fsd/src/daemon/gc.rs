@@ -1,0 +1,190 @@
+//! `plait recover` and `plait gc`: ranks with no mount, which clear up after dead ones.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::rc::Rc;
+
+use plaitfs::cli::{invalid, print};
+use plaitfs::survey::{self, Health, RankEntry};
+use plaitfs_config::Config;
+use plaitfs_engine::backing::{Backing, Op};
+use plaitfs_engine::format::layout::{FILES, Name, STAGE, TEMP};
+use plaitfs_engine::format::listing::Listing;
+use plaitfs_engine::journal::JournalDir;
+use plaitfs_engine::protocol::Command;
+use plaitfs_engine::{Context, Error, FileKey, RankId, Result};
+
+use crate::process;
+use crate::rank::{Rank, Setup, aside};
+
+fn open(config: &Config) -> Result<(Backing, Vec<RankEntry>)> {
+    let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
+    let ranks = survey::examine(&backing, backing.ranks()?)?;
+    Ok((backing, ranks))
+}
+
+/// Uses the network only if some rank may be there to answer.
+async fn start(
+    config: &Config,
+    backing: Backing,
+    others: &[RankEntry],
+    journal_dir: Option<&Path>,
+) -> Result<Rc<Rank>> {
+    let alone = others.iter().all(|entry| entry.state != Health::Live);
+    let alone_among = alone.then(|| others.iter().map(|entry| entry.rank).collect());
+    let rank = Rank::start(Setup {
+        config,
+        backing,
+        journal_dir,
+        mountpoint: None,
+        number: None,
+        alone_among,
+    })
+    .await?;
+    process::start_logging(if config.log_level == "info" { "warn" } else { &config.log_level });
+    Ok(rank)
+}
+
+pub async fn recover(config: &Config) -> Result<()> {
+    let dir = config.journal.dir.as_deref();
+    let dir = dir.ok_or_else(|| {
+        invalid("pass --journal-dir; `plait status BACKING` lists the dead journals")
+    })?;
+    let (backing, ranks) = open(config)?;
+    if !JournalDir::exists(dir) {
+        return Err(invalid(format!(
+            "there is no journal to recover in {dir:?}; `plait status BACKING` lists the dead journals"
+        )));
+    }
+    let rank = start(config, backing, &ranks, Some(dir)).await?;
+    let found = rank.journal.usage().used_bytes;
+    rank.stop().await.context(|| format!("cannot merge {dir:?}, which is kept"))?;
+    let lost = rank.engine.status().await.counters.lost_bytes;
+    match (found, lost) {
+        (0, _) => print(format_args!("{dir:?} had nothing left to merge\n"))?,
+        (_, 0) => print(format_args!("merged {dir:?}\n"))?,
+        _ => print(format_args!("merged {dir:?}; {lost} bytes went to lost+found\n"))?,
+    }
+    rank.damage.clone().map_or(Ok(()), |damage| Err(Error::damaged(damage)))
+}
+
+/// The ranks that `--forget` names. An id may be shortened.
+fn chosen(ranks: &[RankEntry], forget: &[String]) -> Result<HashSet<RankId>> {
+    let mut chosen: HashSet<RankId> =
+        ranks.iter().filter(|entry| entry.state == Health::Wiped).map(|entry| entry.rank).collect();
+    for name in forget {
+        if name == "all" {
+            chosen.extend(
+                ranks.iter().filter(|entry| entry.state != Health::Live).map(|entry| entry.rank),
+            );
+            continue;
+        }
+        match ranks
+            .iter()
+            .filter(|entry| entry.rank.to_string().starts_with(name))
+            .collect::<Vec<_>>()[..]
+        {
+            [entry] if entry.state == Health::Live => {
+                return Err(invalid(format!(
+                    "rank {name:?} is live on {}; unmount it instead",
+                    entry.host
+                )));
+            }
+            [entry] => chosen.insert(entry.rank),
+            _ => {
+                return Err(invalid(format!(
+                    "{name:?} is not the id of one rank; `plait status BACKING` lists them"
+                )));
+            }
+        };
+    }
+    Ok(chosen)
+}
+
+pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
+    let (backing, _) = open(config)?;
+    // Listed before the cards, which a rank writes first, so that a rank that is starting is not missed.
+    let mut leftovers = Vec::new();
+    for dir in [STAGE, TEMP].map(Name::top) {
+        let names = backing.list(&dir).context(|| format!("cannot list {dir}"))?;
+        leftovers.extend(names.iter().filter_map(|name| {
+            Some((name.split('.').next()?.parse::<RankId>().ok()?, dir.join(name)))
+        }));
+    }
+    let ranks = survey::examine(&backing, backing.ranks()?)?;
+    let forgotten = chosen(&ranks, forget)?;
+    forgotten.iter().try_for_each(|rank| backing.remove_card(*rank))?;
+    let kept: HashMap<RankId, Health> = ranks
+        .iter()
+        .filter(|entry| !forgotten.contains(&entry.rank))
+        .map(|entry| (entry.rank, entry.state))
+        .collect();
+    leftovers.retain(|(rank, _)| kept.get(rank).is_none_or(|state| *state == Health::Dead));
+
+    let rank = start(config, backing, &ranks, None).await?;
+    let swept = sweep_states(&rank).await;
+    let states = rank.stop().await.and(swept)?;
+    // Every file has moved on by an epoch, so no frame, decided or not, can still refer to these.
+    for (_, name) in &leftovers {
+        for entry in rank.backing.list(name).unwrap_or_default() {
+            rank.backing.perform(&Op::Unlink(name.join(entry)))?;
+        }
+        match rank
+            .backing
+            .perform(&Op::Unlink(name.clone()))
+            .or_else(|_| rank.backing.perform(&Op::RemoveDir(name.clone())))
+        {
+            Err(error) if !error.is_missing() => return Err(error),
+            _ => {}
+        }
+    }
+    let (cards, files) = (forgotten.len(), leftovers.len());
+    print(format_args!(
+        "removed {cards} cards, {files} stage logs and temporaries, and the state of {states} deleted files\n"
+    ))?;
+    match kept.values().filter(|state| **state != Health::Live).count() {
+        0 => Ok(()),
+        waiting => print(format_args!(
+            "{waiting} dead or silent ranks may still have records; `plait status BACKING` lists them\n"
+        )),
+    }
+}
+
+/// Settles the files that are not at rest, and gives the number of resting ones that no longer exist.
+async fn sweep_states(rank: &Rank) -> Result<usize> {
+    let backing = rank.backing.clone();
+    let (unsettled, deleted) = aside(move || {
+        let keys = backing
+            .list(&Name::top(FILES))?
+            .into_iter()
+            .filter_map(|name| name.parse().ok().map(FileKey));
+        let listings = keys.map(|key| backing.listing(key)).collect::<Result<Vec<_>>>()?;
+        let resting = |listing: &Listing| {
+            !listing.is_active() && listing.head().is_some_and(|head| head.owner().is_none())
+        };
+        let (mut resting, unsettled): (Vec<_>, Vec<_>) = listings.into_iter().partition(resting);
+        if !resting.is_empty() {
+            let aliases: HashMap<u64, FileKey> = unsettled
+                .iter()
+                .filter_map(|listing| Some((listing.key.0, listing.alias()?.0)))
+                .collect();
+            let present: HashSet<FileKey> = backing
+                .walk()
+                .map(|(inode, _)| aliases.get(&inode).copied().unwrap_or(FileKey(inode)))
+                .collect();
+            resting.retain(|listing| !present.contains(&listing.key));
+        }
+        Ok((unsettled, resting))
+    })
+    .await?;
+    for listing in &deleted {
+        rank.engine.command(Command::Unlinked(listing.clone())).await?;
+    }
+    // A directory with no head is cleared by this too, so those come last.
+    let (with_head, without): (Vec<_>, Vec<_>) =
+        unsettled.iter().partition(|listing| listing.head().is_some());
+    for listings in [with_head, without] {
+        rank.settle(&listings.iter().map(|listing| listing.key).collect::<Vec<_>>()).await?;
+    }
+    Ok(deleted.len())
+}

@@ -1,0 +1,58 @@
+//! `plaitd`: the commands that run a rank. `plait` starts it, with its own arguments.
+
+mod control;
+mod driver;
+mod fs;
+mod fuse;
+mod gc;
+mod metrics;
+mod mount;
+mod network;
+mod process;
+mod rank;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use plaitfs::cli::{self, Cli, Command, invalid};
+use plaitfs_config::Flags;
+use plaitfs_engine::Result;
+
+use crate::mount::Manner;
+
+/// Operations on the backing at once, each of which holds a descriptor or two.
+const BACKING_THREADS: usize = 48;
+
+fn main() -> ExitCode {
+    process::prepare();
+    cli::exit(run(Cli::parse()).map(|()| ExitCode::SUCCESS), 1)
+}
+
+fn run(Cli { handshake, command }: Cli) -> Result<()> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder
+        .enable_all()
+        .max_blocking_threads(BACKING_THREADS)
+        .thread_name("backing")
+        .build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+        match command {
+            Command::Mount { mount, foreground, .. } => {
+                mount::run(&mount, Manner { handshake, foreground, leased: false }).await
+            }
+            Command::Run { mount, .. } => {
+                mount::run(&mount, Manner { handshake, foreground: false, leased: true }).await
+            }
+            Command::Recover { backing, flags } => {
+                gc::recover(&cli::load(&Flags { backing: Some(backing), ..flags })?).await
+            }
+            Command::Gc { backing, forget, flags } => {
+                gc::collect(&cli::load(&Flags { backing: Some(backing), ..flags })?, &forget).await
+            }
+            _ => Err(invalid("plaitd is started by plait, and is not for running by hand")),
+        }
+    });
+    // A thread may be stuck on a dead backing.
+    runtime.shutdown_background();
+    outcome
+}

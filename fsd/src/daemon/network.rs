@@ -1,0 +1,140 @@
+//! Carries the protocol's messages over the fabric, and reads a peer's card when it is first needed.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plaitfs::cli::invalid;
+use plaitfs::survey::{self, Health};
+use plaitfs_config::Config;
+use plaitfs_engine::backing::{Backing, Card};
+use plaitfs_engine::protocol::Message;
+use plaitfs_engine::{RankId, Result};
+use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId, Stats};
+
+/// A rank that never talks to others, such as `plait gc` on an idle backing, has no address.
+pub type RankCard = Card<Option<Address>>;
+
+/// Messages that wait for one card. The protocol repeats those that are dropped.
+const MAX_WAITING: usize = 1024;
+/// After failing to reach a rank by its card, how long until that is tried again.
+const CARD_PAUSE: Duration = Duration::from_millis(500);
+/// How many cards a starting rank checks its settings against.
+const CARDS_CHECKED: usize = 16;
+
+#[derive(Clone)]
+pub struct Network {
+    fabric: Fabric,
+    backing: Arc<Backing>,
+    waiting: Rc<RefCell<HashMap<RankId, Vec<Message>>>>,
+    /// Why the last peer that had a card could not be used.
+    refusal: Rc<RefCell<Option<String>>>,
+}
+
+impl Network {
+    pub fn open(me: RankId, backing: Arc<Backing>, config: &Config) -> Result<Self> {
+        let (provider, rails) = (config.fabric.provider.clone(), config.fabric.rails.clone());
+        let fabric =
+            Fabric::open(Options { id: PeerId(me.0), key: backing.key()?, provider, rails })
+                .map_err(invalid)?;
+        let network = Self { fabric, backing, waiting: Rc::default(), refusal: Rc::default() };
+        network.check_settings()?;
+        Ok(network)
+    }
+
+    /// Refuses to join live ranks that this one could never talk to.
+    fn check_settings(&self) -> Result<()> {
+        let ranks = self.backing.ranks()?.into_iter().take(CARDS_CHECKED);
+        for entry in survey::examine(&self.backing, ranks)?
+            .iter()
+            .filter(|entry| entry.state == Health::Live)
+        {
+            let Ok(RankCard { address: Some(address), .. }) = self.backing.read_card(entry.rank)
+            else {
+                continue;
+            };
+            if let Err(error @ Error::OtherProvider { .. }) =
+                self.fabric.insert(PeerId(entry.rank.0), address)
+            {
+                return Err(invalid(format!("on {}, {error}", entry.host)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn address(&self) -> Address {
+        self.fabric.address()
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.fabric.stats()
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        self.refusal.borrow().clone()
+    }
+
+    pub fn introduce(&self, card: RankCard) -> bool {
+        let Some(address) = card.address else { return false };
+        let Err(error) = self.fabric.insert(PeerId(card.rank.0), address) else { return true };
+        let message = format!("on {}, {error}", card.host);
+        if self.refusal.replace(Some(message.clone())).as_ref() != Some(&message) {
+            tracing::warn!("{message}");
+        }
+        false
+    }
+
+    /// Forgets the ranks that `keep` refuses. Their cards are read again if they are needed after all.
+    pub fn retain(&self, keep: impl Fn(RankId) -> bool) {
+        let gone = self.fabric.peers().into_iter().filter(|(peer, _)| !keep(RankId(peer.0)));
+        gone.for_each(|(peer, _)| self.fabric.remove(peer));
+    }
+
+    pub fn send(&self, to: RankId, message: &Message) {
+        if let Some(waiting) = self
+            .waiting
+            .borrow_mut()
+            .get_mut(&to)
+            .filter(|_| self.fabric.lookup(PeerId(to.0)).is_none())
+        {
+            waiting.extend((waiting.len() < MAX_WAITING).then(|| message.clone()));
+            return;
+        }
+        match self.fabric.send(PeerId(to.0), message).test() {
+            Some(Err(Error::UnknownPeer(_))) => {
+                self.waiting.borrow_mut().insert(to, vec![message.clone()]);
+                tokio::task::spawn_local(self.clone().meet(to));
+            }
+            Some(Err(error)) => tracing::debug!("{error}"),
+            _ => {}
+        }
+    }
+
+    async fn meet(self, rank: RankId) {
+        let backing = self.backing.clone();
+        let card = tokio::task::spawn_blocking(move || backing.read_card(rank)).await;
+        if !card.is_ok_and(|card| card.is_ok_and(|card| self.introduce(card))) {
+            tokio::time::sleep(CARD_PAUSE).await;
+        }
+        for message in self.waiting.borrow_mut().remove(&rank).unwrap_or_default() {
+            self.fabric.send(PeerId(rank.0), &message);
+        }
+    }
+
+    pub async fn receive(&self) -> (RankId, Message) {
+        loop {
+            match self.fabric.receive().await {
+                Ok((peer, message)) => return (RankId(peer.0), message),
+                Err(error @ Error::Decode { .. }) => {
+                    tracing::warn!("{error}; does it run a newer plaitfs?")
+                }
+                Err(error) => {
+                    tracing::error!("{error}; merging goes on through the backing alone");
+                    return std::future::pending().await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! A running rank, with or without a mount: its card, its journal and its protocol.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use plaitfs::report::{self, Counters, JournalReport, PeerReport, RailReport, RankReport};
+use plaitfs::survey::{self, this_host};
+use plaitfs_config::Config;
+use plaitfs_engine::backing::{Backing, random_bytes};
+use plaitfs_engine::catalog::Catalog;
+use plaitfs_engine::format::VERSION;
+use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::journal::{Geometry, HeapStorage, Journal, JournalDir};
+use plaitfs_engine::protocol::{self, Command};
+use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
+use rustix::io::Errno;
+
+use crate::driver::{Engine, drive};
+use crate::network::{Network, RankCard};
+
+/// Files that are settled at once.
+const SETTLING: usize = 32;
+
+pub struct Setup<'a> {
+    pub config: &'a Config,
+    pub backing: Backing,
+    /// None for a rank that takes no appends.
+    pub journal_dir: Option<&'a Path>,
+    pub mountpoint: Option<PathBuf>,
+    pub number: Option<u32>,
+    /// If the rank is to use no network: the other ranks, all known to be dead.
+    pub alone_among: Option<Vec<RankId>>,
+}
+
+pub struct Rank {
+    pub card: RankCard,
+    pub backing: Arc<Backing>,
+    pub journal: Arc<Journal>,
+    pub engine: Engine,
+    pub network: Option<Network>,
+    /// What recovery found wrong with the journal.
+    pub damage: Option<String>,
+    store: RefCell<Option<(JournalDir, Catalog)>>,
+    /// The dead incarnations that had this journal, and the files that they had joined.
+    inherited: RefCell<(Vec<RankId>, Vec<FileKey>)>,
+    hosts: RefCell<HashMap<RankId, String>>,
+    started: Instant,
+}
+
+/// Runs a job that may block on a thread for that.
+pub async fn aside<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(job)
+        .await
+        .map_err(|error| Error::new(Errno::IO, error.to_string()))?
+}
+
+impl Rank {
+    pub async fn start(
+        Setup { config, backing, journal_dir, mountpoint, number, alone_among }: Setup<'_>,
+    ) -> Result<Rc<Self>> {
+        let (me, host, backing) =
+            (RankId(u128::from_le_bytes(random_bytes())), this_host(), Arc::new(backing));
+        let mut dir = journal_dir.map(|path| JournalDir::lock(path, &backing)).transpose()?;
+        let network = alone_among
+            .is_none()
+            .then(|| Network::open(me, backing.clone(), config))
+            .transpose()?;
+        let (journal, damage) = match &dir {
+            Some(dir) => dir.open(config.journal.max_size, me, host.clone())?,
+            None => Journal::open(
+                Box::new(HeapStorage),
+                Geometry::for_size(0),
+                Vec::new(),
+                (me, host.clone(), Stamp::now()),
+            )?,
+        };
+        let catalog =
+            dir.as_ref().map(|dir| Catalog::open(&dir.path().join("catalog"))).transpose()?;
+        let dead = dir.as_ref().map_or(Vec::new(), |dir| dir.ranks().to_vec());
+        if let Some(dir) = &mut dir {
+            dir.set_ranks([&dead[..], &[me]].concat())?;
+        }
+        let card = RankCard {
+            version: VERSION,
+            rank: me,
+            host: host.name,
+            boot: host.boot,
+            pid: std::process::id(),
+            number,
+            journal_dir: dir.as_ref().map_or(PathBuf::new(), |dir| dir.path().to_owned()),
+            mountpoint,
+            address: network.as_ref().map(Network::address),
+        };
+        backing.write_card(&card)?;
+        let damage = damage.first().map(|first| {
+            let (count, segment, offset, dir) = (damage.len(), first.segment, first.offset, &card.journal_dir);
+            format!("the journal {dir:?} is damaged in {count} places, first in segment {segment} at byte {offset}; the sound records are saved")
+        });
+
+        let (journal, (engine, inputs)) = (Arc::new(journal), Engine::new());
+        let waker = engine.clone();
+        journal.set_waker(move || waker.journal_changed());
+        let protocol = protocol::Rank::new(
+            me,
+            (&config.merge).into(),
+            journal.clone(),
+            u64::from_le_bytes(random_bytes()),
+        );
+        tokio::task::spawn_local(drive(
+            protocol,
+            engine.clone(),
+            inputs,
+            backing.clone(),
+            network.clone(),
+        ));
+        let joined = catalog.as_ref().map_or(Vec::new(), Catalog::joined_files);
+        let (store, inherited) =
+            (RefCell::new(dir.zip(catalog)), RefCell::new((dead.clone(), joined)));
+        let rank = Self {
+            card,
+            backing,
+            journal,
+            engine,
+            network,
+            damage,
+            store,
+            inherited,
+            hosts: RefCell::default(),
+            started: Instant::now(),
+        };
+        if let Err(error) = rank
+            .engine
+            .command(Command::Start { dead: [dead, alone_among.unwrap_or_default()].concat() })
+            .await
+        {
+            rank.backing.remove_card(me)?;
+            return Err(error);
+        }
+        Ok(Rc::new(rank))
+    }
+
+    /// Merges the records of this journal's dead incarnations, and then tells the backing that they are over.
+    pub async fn recover(&self) -> Result<()> {
+        let (dead, files) = self.inherited.borrow().clone();
+        self.engine.command(Command::SyncRecovered).await?;
+        if dead.is_empty() {
+            return Ok(());
+        }
+        let backing = self.backing.clone();
+        aside(move || dead.into_iter().try_for_each(|rank| backing.remove_card(rank))).await?;
+        self.settle(&files).await?;
+        self.inherited.take();
+        match &mut *self.store.borrow_mut() {
+            Some((dir, _)) => dir.set_ranks(vec![self.card.rank]),
+            None => Ok(()),
+        }
+    }
+
+    /// Tries every file, and gives the first error.
+    pub async fn settle(&self, files: &[FileKey]) -> Result<()> {
+        let settling =
+            futures::stream::iter(files).map(|key| self.engine.command(Command::Settle(*key)));
+        settling
+            .buffer_unordered(SETTLING)
+            .fold(Ok(()), async |first, outcome| first.and(outcome.map(drop)))
+            .await
+    }
+
+    pub async fn update_catalog(&self) -> Result<()> {
+        let changes = self.engine.take_memberships().await;
+        let catalog = self.store.borrow().as_ref().map(|(_, catalog)| catalog.clone());
+        match catalog.filter(|_| !changes.is_empty()) {
+            Some(catalog) => aside(move || catalog.update(changes)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Shows that the rank is live, puts its card back if that was removed, and forgets departed peers.
+    pub async fn beat(&self) -> Result<()> {
+        let known: HashSet<RankId> =
+            self.engine.status().await.peers.iter().map(|peer| peer.rank).collect();
+        self.hosts.borrow_mut().retain(|rank, _| known.contains(rank));
+        self.network.iter().for_each(|network| network.retain(|rank| known.contains(&rank)));
+        let (backing, card) = (self.backing.clone(), self.card.clone());
+        aside(move || match survey::touch(&backing, &Name::card(card.rank)) {
+            Err(error) if error.is_missing() => backing.write_card(&card),
+            touched => touched.map(drop),
+        })
+        .await
+    }
+
+    /// Merges everything, and leaves nothing of the rank in the backing or the journal.
+    pub async fn stop(&self) -> Result<()> {
+        let recovered = self.recover().await;
+        recovered.and(self.engine.command(Command::Stop).await)?;
+        self.backing.remove_card(self.card.rank)?;
+        self.store.take().map_or(Ok(()), |(dir, catalog)| {
+            drop(catalog);
+            dir.clear()
+        })
+    }
+
+    pub async fn report(&self) -> RankReport {
+        let (status, usage) = (self.engine.status().await, self.journal.usage());
+        let stats = self.network.as_ref().map(Network::stats).unwrap_or_default();
+        let strangers: Vec<RankId> = status
+            .peers
+            .iter()
+            .map(|peer| peer.rank)
+            .filter(|rank| !self.hosts.borrow().contains_key(rank))
+            .collect();
+        let backing = self.backing.clone();
+        let read = move || {
+            Ok(strangers
+                .into_iter()
+                .filter_map(|rank| backing.read_card(rank).ok())
+                .collect::<Vec<RankCard>>())
+        };
+        // The status must come even when the backing hangs.
+        let cards = tokio::time::timeout(Duration::from_secs(2), aside(read))
+            .await
+            .into_iter()
+            .flatten()
+            .flatten();
+        self.hosts.borrow_mut().extend(cards.map(|card| (card.rank, card.host)));
+
+        let rails_up: HashMap<u128, &Vec<bool>> =
+            stats.peers.iter().map(|peer| (peer.id.0, &peer.rails_up)).collect();
+        let peers = status.peers.iter().map(|peer| PeerReport {
+            rank: peer.rank,
+            host: self.hosts.borrow().get(&peer.rank).cloned().unwrap_or_default(),
+            reachable: peer.reachable,
+            rails_up: rails_up.get(&peer.rank.0).map_or(Vec::new(), |up| up.to_vec()),
+            clock_error_ns: peer.clock_error.map(|error| error.as_nanos() as u64),
+        });
+        let rails = stats.rails.iter().map(|rail| RailReport {
+            name: rail.name.clone(),
+            address: rail.address.clone(),
+            healthy: rail.healthy,
+            sent_bytes: rail.sent_bytes,
+            received_bytes: rail.received_bytes,
+            resent_bytes: rail.resent_bytes,
+        });
+        let refusal = || self.network.as_ref().and_then(Network::refusal);
+        RankReport {
+            version: report::VERSION,
+            rank: self.card.rank,
+            number: self.card.number,
+            host: self.card.host.clone(),
+            pid: self.card.pid,
+            backing: self.backing.path().to_owned(),
+            mountpoint: self.card.mountpoint.clone().unwrap_or_default(),
+            uptime_ns: self.started.elapsed().as_nanos() as u64,
+            journal: JournalReport {
+                dir: self.card.journal_dir.clone(),
+                used_bytes: usage.used_bytes,
+                max_bytes: usage.max_bytes,
+            },
+            backlog_bytes: usage.backlog_bytes,
+            files: usage.streams as u64,
+            last_error: status
+                .last_error
+                .map(|error| error.to_string())
+                .or_else(|| self.damage.clone())
+                .or_else(refusal),
+            counters: Counters {
+                appended_records: usage.appended_records,
+                appended_bytes: usage.appended_bytes,
+                journal_ns: 0,
+                merge: status.counters,
+            },
+            provider: stats.provider.clone(),
+            rails: rails.collect(),
+            refused_packets: stats.refused,
+            peers: peers.collect(),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Profiles: each rank's last report, left in the backing at unmount, and `plait profile`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use plaitfs_engine::backing::Backing;
+use plaitfs_engine::format::layout::STATE_DIR;
+use plaitfs_engine::{Context, Error, Result};
+
+use crate::cli::{invalid, print};
+use crate::locate;
+use crate::report::RankReport;
+use crate::show::{size, table, time, titles, to_json};
+
+/// A phase is marked when it takes this many times the median rank's time for each byte.
+const STRAGGLER: f64 = 2.0;
+
+fn dir(backing: &Backing) -> PathBuf {
+    backing.path().join(STATE_DIR).join("profiles")
+}
+
+pub fn save(backing: &Backing, report: &RankReport) -> Result<()> {
+    let (file, text) = (dir(backing).join(format!("{}.json", report.rank)), to_json(report)?);
+    fs::create_dir_all(dir(backing))
+        .and_then(|()| fs::write(&file, text))
+        .context(|| format!("cannot write {file:?}"))
+}
+
+pub fn compare(path: &Path, json: bool) -> Result<()> {
+    let dir = dir(&locate::main_file(path)?.backing);
+    let mut reports = Vec::<RankReport>::new();
+    for entry in fs::read_dir(&dir).into_iter().flatten() {
+        let file = entry?.path();
+        let text = fs::read(&file).context(|| format!("cannot read {file:?}"))?;
+        reports.push(
+            serde_json::from_slice(&text)
+                .map_err(|error| Error::damaged(format!("{file:?} is damaged: {error}")))?,
+        );
+    }
+    if reports.is_empty() {
+        return Err(invalid(format!(
+            "there is no profile in {dir:?}; mount with `profile = true`, then unmount"
+        )));
+    }
+    reports.sort_by(|a, b| (a.number, &a.host, a.rank).cmp(&(b.number, &b.host, b.rank)));
+    print(if json { to_json(&reports)? } else { side_by_side(&reports) })
+}
+
+/// The bytes and nanoseconds of the journal, the exchange, the stage and the write.
+fn phases(RankReport { counters, .. }: &RankReport) -> [(u64, u64); 4] {
+    let merge = counters.merge;
+    [
+        (counters.appended_bytes, counters.journal_ns),
+        (merge.exchanged_bytes, merge.exchange_ns),
+        (merge.staged_bytes, merge.stage_ns),
+        (merge.aggregated_bytes, merge.write_ns),
+    ]
+}
+
+fn side_by_side(reports: &[RankReport]) -> String {
+    let cost = |(bytes, ns): (u64, u64)| (bytes > 0).then(|| ns as f64 / bytes as f64);
+    let medians: [Option<f64>; 4] = std::array::from_fn(|phase| {
+        let mut costs: Vec<f64> =
+            reports.iter().filter_map(|report| cost(phases(report)[phase])).collect();
+        costs.sort_by(f64::total_cmp);
+        costs.get(costs.len().saturating_sub(1) / 2).copied()
+    });
+    let rows = reports.iter().map(|report| {
+        let cell = |(phase, median): ((u64, u64), Option<f64>)| {
+            let slow = cost(phase)
+                .zip(median)
+                .map(|(cost, median)| cost / median)
+                .filter(|ratio| *ratio >= STRAGGLER);
+            format!(
+                "{} in {}{}",
+                size(phase.0),
+                time(phase.1),
+                slow.map_or(String::new(), |ratio| format!(" ({ratio:.1}x slower)"))
+            )
+        };
+        let rails: Vec<String> = report
+            .rails
+            .iter()
+            .map(|rail| format!("{} {}", rail.name, size(rail.sent_bytes)))
+            .collect();
+        let rank = report.number.map_or(format!("{:.8}", report.rank), |number| number.to_string());
+        [rank, report.host.clone()]
+            .into_iter()
+            .chain(phases(report).into_iter().zip(medians).map(cell))
+            .chain([rails.join(", ")])
+            .collect()
+    });
+    table(
+        [titles(&["RANK", "HOST", "JOURNAL", "EXCHANGE", "STAGE", "WRITE", "SENT"])]
+            .into_iter()
+            .chain(rows),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_straggler_is_marked() {
+        let report = |host: &str, write_ns| {
+            let mut report = RankReport { host: host.into(), ..RankReport::default() };
+            (report.counters.merge.aggregated_bytes, report.counters.merge.write_ns) =
+                (1000, write_ns);
+            report
+        };
+        let text = side_by_side(&[report("a", 100), report("slow", 550), report("c", 110)]);
+        let marked: Vec<&str> = text.lines().filter(|line| line.contains("slower")).collect();
+        assert!(
+            matches!(marked[..], [line] if line.contains(" slow ") && line.contains("(5.0x slower)")),
+            "{text}"
+        );
+    }
+}

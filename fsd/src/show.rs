@@ -1,0 +1,187 @@
+//! `plait status`, for people and as JSON.
+
+use std::fmt::Write;
+use std::io::IsTerminal;
+use std::path::Path;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use plaitfs_engine::Result;
+use serde::Serialize;
+
+use crate::cli::{invalid, print};
+use crate::control::{self, Request, Response};
+use crate::locate;
+use crate::report::RankReport;
+use crate::survey::{self, Health, Survey};
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub fn status(path: &Path, json: bool, watch: bool) -> Result<()> {
+    loop {
+        let text = match locate::mount_info(path)? {
+            Some(info) => match control::call(&info, &Request::Status)? {
+                Response::Status(report) if json => to_json(&report)?,
+                Response::Status(report) => describe_rank(&report),
+                Response::Done => return Err(invalid("the daemon sent no status")),
+            },
+            None => {
+                let survey = survey::survey(&locate::backing_of(path)?.backing)?;
+                if json { to_json(&survey)? } else { describe_backing(&survey) }
+            }
+        };
+        let redraws = watch && !json && std::io::stdout().is_terminal();
+        print(format_args!("{}{text}", if redraws { CLEAR_SCREEN } else { "" }))?;
+        if !watch {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+pub fn to_json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value).map_err(std::io::Error::from)? + "\n")
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn time(nanos: u64) -> String {
+    format!("{:.1?}", Duration::from_nanos(nanos))
+}
+
+/// Lines up columns. Control characters in users' text are escaped.
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let escaped = |cell: String| {
+        cell.chars()
+            .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
+            .collect()
+    };
+    let rows: Vec<Vec<String>> =
+        rows.into_iter().map(|row| row.into_iter().map(escaped).collect()).collect();
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+    };
+    let widths: Vec<usize> = (0..columns).filter_map(width).collect();
+    let line = |row: &Vec<String>| {
+        let padded = row
+            .iter()
+            .zip(&widths)
+            .fold(String::new(), |line, (cell, width)| line + &format!("{cell:width$}  "));
+        padded.trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn titles(names: &[&str]) -> Vec<String> {
+    names.iter().map(|name| name.to_string()).collect()
+}
+
+fn describe_rank(report: &RankReport) -> String {
+    let RankReport { journal, counters, .. } = report;
+    let facts = [
+        ("rank", format!("{} on {}, process {}", report.rank, report.host, report.pid)),
+        ("mount", format!("{} at {}", report.backing.display(), report.mountpoint.display())),
+        (
+            "journal",
+            format!(
+                "{} of {} in {}",
+                size(journal.used_bytes),
+                size(journal.max_bytes),
+                journal.dir.display()
+            ),
+        ),
+        (
+            "appended",
+            format!("{} in {} writes", size(counters.appended_bytes), counters.appended_records),
+        ),
+        ("backlog", format!("{} in {} files", size(report.backlog_bytes), report.files)),
+        ("merge delay", time(counters.merge.merge_delay_ns)),
+        (
+            "aggregated",
+            format!(
+                "{}; {} epochs decided",
+                size(counters.merge.aggregated_bytes),
+                counters.merge.epochs
+            ),
+        ),
+        ("last error", report.last_error.clone().unwrap_or_else(|| "none".into())),
+    ];
+    let mut text = table(facts.map(|(name, value)| vec![name.to_owned(), value])) + "\n";
+    let rails = report.rails.iter().map(|rail| {
+        let health = if rail.healthy { "up" } else { "DOWN" };
+        vec![
+            rail.name.clone(),
+            rail.address.clone(),
+            health.into(),
+            size(rail.sent_bytes),
+            size(rail.received_bytes),
+        ]
+    });
+    text += &table(
+        [titles(&["RAIL", "ADDRESS", "HEALTH", "SENT", "RECEIVED"])].into_iter().chain(rails),
+    );
+    let peers = report.peers.iter().map(|peer| {
+        let health = if peer.reachable { "reachable" } else { "SILENT" };
+        let rails =
+            format!("{}/{}", peer.rails_up.iter().filter(|up| **up).count(), report.rails.len());
+        vec![
+            format!("{:.8}", peer.rank),
+            peer.host.clone(),
+            health.into(),
+            rails,
+            peer.clock_error_ns.map_or("-".into(), time),
+        ]
+    });
+    if !report.peers.is_empty() {
+        text += "\n";
+        text += &table(
+            [titles(&["PEER", "HOST", "HEALTH", "RAILS", "CLOCK ERROR"])].into_iter().chain(peers),
+        );
+    }
+    text
+}
+
+fn describe_backing(survey: &Survey) -> String {
+    let ranks = survey.ranks.iter().map(|rank| {
+        let state = match rank.state {
+            Health::Live => "live".into(),
+            Health::Silent => format!(
+                "silent for {}",
+                humantime::format_duration(Duration::from_secs(rank.silent_seconds))
+            ),
+            Health::Dead => "dead".into(),
+            Health::Wiped => "dead, journal wiped".into(),
+        };
+        vec![
+            rank.host.clone(),
+            rank.rank.to_string(),
+            state,
+            rank.journal_dir.display().to_string(),
+        ]
+    });
+    let mut text = match survey.ranks.len() {
+        0 => "No rank has the backing mounted, and no journal waits to be merged.\n".to_owned(),
+        _ => table([titles(&["HOST", "RANK", "STATE", "JOURNAL"])].into_iter().chain(ranks)),
+    };
+    if survey.ranks.iter().any(|rank| rank.state != Health::Live) {
+        let _ = writeln!(
+            text,
+            "\nTo merge a dead rank's journal, run `plait recover BACKING --journal-dir JOURNAL` on its host."
+        );
+        let _ = writeln!(
+            text,
+            "If the journal is gone for good, run `plait gc BACKING --forget RANK`."
+        );
+    }
+    if survey.lost_and_found.is_empty() {
+        return text + "\nlost+found is empty.\n";
+    }
+    let lost = survey
+        .lost_and_found
+        .iter()
+        .map(|file| vec![size(file.bytes), file.path.display().to_string()]);
+    text + "\n" + &table([titles(&["SIZE", "IN LOST+FOUND"])].into_iter().chain(lost))
+}

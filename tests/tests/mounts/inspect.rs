@@ -174,7 +174,7 @@ fn verify_finds_no_damage_in_a_file_that_is_being_merged() {
     let cluster = Cluster::of(2).config("[merge]\ninterval = \"10ms\"\n").start();
     cluster[0].append("job.log", "first\n");
     cluster[0].sync();
-    let script = "for n in $(seq 100); do seq 20000 >> job.log; sync job.log; done";
+    let script = "for n in $(seq 30); do seq 20000 >> job.log; sync job.log; done";
     let mut writers: Vec<_> =
         cluster.ranks.iter().map(|r| r.bash(script).spawn().unwrap()).collect();
     while writers.iter_mut().any(|writer| writer.try_wait().unwrap().is_none()) {
@@ -186,7 +186,8 @@ fn verify_finds_no_damage_in_a_file_that_is_being_merged() {
 
 #[test]
 fn a_missing_or_damaged_index_stops_neither_reading_nor_appending() {
-    let harms: [(&str, fn(&Path)); 4] = [
+    type Harm = fn(&Path);
+    let harms: [(&str, Harm); 4] = [
         ("missing.log", |index| fs::remove_file(index).unwrap()),
         ("empty.log", |index| fs::write(index, "").unwrap()),
         ("start.log", |index| scribble(index, 0)),

@@ -36,7 +36,7 @@ const CASES: &[(&str, Case)] = &[
     ("busy", footprint::busy),
     ("many-files", footprint::many_files),
     ("start-up", footprint::start_up),
-    ("provenance", |effort| provenance::commands(effort, 1000)),
+    ("provenance-large-epochs", |effort| provenance::commands(effort, 1000)),
     ("provenance-small-epochs", |effort| provenance::commands(effort, 10)),
 ];
 

@@ -114,6 +114,7 @@ pub enum ConfigCommand {
 }
 
 #[derive(Args, Clone)]
+#[group(skip)]
 pub struct Mount {
     /// The shared directory [default: `backing` in the configuration]
     backing: Option<PathBuf>,

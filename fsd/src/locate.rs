@@ -16,7 +16,6 @@ use crate::cli::invalid;
 
 /// Every file on a mount has this attribute, unlisted, with a [`MountInfo`] as its value.
 pub const MOUNT_XATTR: &str = "system.plait.mount";
-pub const MOUNT_TYPE: &str = "fuse.plait";
 
 /// A daemon answers for the attribute at once, unless it is suspended or its backing hangs.
 const ANSWER_TIME: Duration = Duration::from_secs(20);

@@ -50,6 +50,8 @@ pub enum Command {
 #[derive(Clone, Debug)]
 pub enum Edit {
     Truncate(u64),
+    /// Lengthens the file to this, unless appends have made it longer already.
+    Extend(u64),
     /// At most [`super::MAX_BLOCK`] bytes.
     Overwrite {
         offset: u64,
@@ -249,7 +251,9 @@ impl Core {
                 // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
                 // still makes a truncation that drops them all.
                 Edit::Truncate(_) => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await),
-                Edit::Overwrite { .. } => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await?),
+                Edit::Overwrite { .. } | Edit::Extend(_) => {
+                    drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await?);
+                }
             }
             Ok(self.route(file, job.clone(), Some(anchor)).await?.then_some(Outcome::Done))
         })

@@ -88,7 +88,7 @@ async fn respond(
     match request {
         Request::Status => return Ok(Response::Status(Box::new(mounted.report().await))),
         Request::Sync { file: None, timeout } => {
-            drop(sync_all(timeout).await.context(|| "cannot sync")?)
+            sync_all(timeout).await.context(|| "cannot sync")?;
         }
         Request::Sync { file: Some(file), timeout } => {
             within(timeout, sync_file(mounted, file.clone()))

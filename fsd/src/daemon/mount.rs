@@ -10,7 +10,7 @@ use std::time::Duration;
 use plaitfs::cli::{self, invalid};
 use plaitfs::control::{read_line, to_line};
 use plaitfs::launch::Greeting;
-use plaitfs::locate::{MOUNT_TYPE, MountInfo, mounted_at};
+use plaitfs::locate::{MountInfo, mounted_at};
 use plaitfs::places::Places;
 use plaitfs::report::RankReport;
 use plaitfs::{profile, survey};
@@ -119,12 +119,12 @@ fn check_fuse() -> Result<()> {
     std::fs::metadata("/dev/fuse").map(drop).context(missing)
 }
 
-/// Clears a dead mount of ours, and refuses any other.
+/// Clears a mount whose daemon is dead, and refuses any other.
 fn check_mountpoint(mountpoint: &Path) -> Result<()> {
     while let Some(kind) = mounted_at(mountpoint)? {
         let dead = rustix::fs::statfs(mountpoint)
             .is_err_and(|errno| matches!(errno, Errno::NOTCONN | Errno::CONNABORTED));
-        if kind != MOUNT_TYPE || !dead {
+        if !kind.starts_with("fuse") || !dead {
             return Err(invalid(format!(
                 "the mountpoint {mountpoint:?} is in use by a {kind} mount; unmount that, or choose another"
             )));

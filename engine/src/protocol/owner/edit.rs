@@ -63,7 +63,8 @@ impl Owner {
         let (core, state) = (&self.core, &mut proposal.state);
         let mut staged = None;
         match edit {
-            Edit::Truncate(len) => {
+            Edit::Extend(len) if len <= state.len => {}
+            Edit::Truncate(len) | Edit::Extend(len) => {
                 (state.len, state.indexed) = (len, state.indexed && len > 0);
                 proposal.work =
                     if unsafe_in_place { self.prepare_move(state).await? } else { Work::Truncate };

@@ -169,7 +169,7 @@ impl Fs {
         }
         if end > view.len() && !mode.contains(FallocateFlags::KEEP_SIZE) {
             self.check_len(&file, &view, end)?;
-            if !self.edit(caller, &handle.node, &file, &view, Edit::Truncate(end))? {
+            if !self.edit(caller, &handle.node, &file, &view, Edit::Extend(end))? {
                 fs::fallocate(&file, mode, offset, len)?;
             }
         }

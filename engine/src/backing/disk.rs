@@ -8,10 +8,14 @@ use bytes::Bytes;
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
+use super::caches::refresh_attributes;
 use super::{Backing, Op, Output, Stat, birth_of, fd_path};
 use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::{Context, FileKey, Result};
+
+/// How many listings in a row must lack the head before it counts as gone.
+const HEADLESS_LISTINGS: u32 = 6;
 
 impl Backing {
     pub fn perform(&self, op: &Op) -> Result<Output> {
@@ -73,7 +77,18 @@ impl Backing {
         Ok(if target.head().is_some_and(|head| head.id == id) { target } else { listing })
     }
 
+    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed.
     pub fn listing(&self, key: FileKey) -> Result<Listing> {
+        for _ in 1..HEADLESS_LISTINGS {
+            let listing = self.listing_once(key)?;
+            if listing.items.is_empty() || listing.head().is_some() || listing.alias().is_some() {
+                return Ok(listing);
+            }
+        }
+        self.listing_once(key)
+    }
+
+    fn listing_once(&self, key: FileKey) -> Result<Listing> {
         match self.list(&Name::state(key)) {
             Ok(names) => Ok(Listing::parse(key, &names)),
             Err(error) if error.is_missing() => Ok(Listing { key, items: Vec::new() }),
@@ -98,7 +113,13 @@ impl Backing {
     }
 
     pub fn stat(&self, name: &Name) -> Result<Stat> {
-        let fd = self.open_entry(name, OFlags::PATH)?;
+        let fd = if self.has_stale_attributes() {
+            let file = self.open_file(name, OFlags::RDONLY)?;
+            refresh_attributes(&file)?;
+            file.into()
+        } else {
+            self.open_entry(name, OFlags::PATH)?
+        };
         let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::NLINK | StatxFlags::BTIME;
         let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?;
         Ok(Stat {
@@ -111,6 +132,7 @@ impl Backing {
 
     pub fn read(&self, name: &Name, offset: u64, len: usize) -> Result<Bytes> {
         let file = self.open_file(name, OFlags::RDONLY)?;
+        self.refresh(&file)?;
         let mut bytes = vec![0; len];
         let mut filled = 0;
         while filled < len {

@@ -1,5 +1,6 @@
 //! The shared directory: the operations that the protocol asks for, and their real implementation.
 
+mod caches;
 mod cards;
 mod disk;
 mod identity;

@@ -21,6 +21,7 @@ const XATTR_MAX: usize = 64 << 10;
 impl Backing {
     pub(super) fn copy(&self, from: &Name, to: &Name, len: u64) -> Result<()> {
         let source = self.open_file(from, OFlags::RDONLY)?;
+        self.refresh(&source)?;
         let copy = self.open_file(to, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         let mut buffer = vec![0; 1 << 20];
         let mut offset = 0;

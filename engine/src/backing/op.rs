@@ -9,8 +9,8 @@ use bytes::Bytes;
 use crate::format::frame::Birth;
 use crate::format::layout::Name;
 
-/// An operation that fails may have happened, in whole or in part. Contents and sizes never come from
-/// a client's cache; listings and lookups may be a little stale.
+/// An operation that fails may have happened, in whole or in part. Contents, sizes and listings are
+/// fresh, though a listing may miss a name that is being renamed. A lookup may be a little stale.
 #[derive(Clone, Debug)]
 pub enum Op {
     /// Gives [`Output::Names`].

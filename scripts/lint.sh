@@ -8,6 +8,7 @@ sources() {
 }
 
 cargo fmt --all --check
+rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 cargo clippy --workspace --all-targets -- -D warnings
 cargo check --workspace
 

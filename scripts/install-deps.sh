@@ -10,7 +10,7 @@ packages_of() {
     case $1 in
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
-        test) echo "$(packages_of build)" python3-venv iproute2 nftables util-linux ;;
+        test) echo "$(packages_of build)" python3-venv iproute2 nftables util-linux faketime ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;

@@ -5,9 +5,12 @@
 //! | `PLAIT_TEST_BIN_DIR` | where `plait` is, if not beside the running program |
 //! | `PLAIT_TEST_BACKINGS` | views of one shared directory through different clients, with `:` between |
 //! | `PLAIT_TEST_PATIENCE` | multiplies every deadline, for slow machines |
+//! | `PLAIT_TEST_SEED`, `PLAIT_TEST_FAULTS` | the seed and the number of the random kills and suspensions |
 
 mod cluster;
+pub mod hosts;
 pub mod mounts;
+mod privilege;
 pub mod programs;
 mod rank;
 pub mod records;
@@ -15,6 +18,7 @@ pub mod status;
 mod wait;
 
 pub use cluster::{Builder, Cluster};
+pub use privilege::as_root;
 pub use programs::{Outcome, Run};
 pub use rank::Rank;
 pub use wait::{patience, wait_until, wait_within};

@@ -9,6 +9,7 @@ mod measure;
 mod null_fs;
 mod open_mpi;
 mod provenance;
+mod rails;
 mod table;
 
 use std::path::PathBuf;
@@ -32,6 +33,7 @@ const CASES: &[(&str, Case)] = &[
     ("reopen", appends::reopen),
     ("large-file-write", large_file::write),
     ("large-file-read", large_file::read),
+    ("shaped-rails", rails::shaped),
     ("idle", footprint::idle),
     ("busy", footprint::busy),
     ("many-files", footprint::many_files),

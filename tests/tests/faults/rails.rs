@@ -1,0 +1,80 @@
+//! Rails that fall silent, between two network namespaces.
+
+use std::fs::File;
+
+use plaitfs_tests::hosts::Hosts;
+use plaitfs_tests::records::{Writer, assert_complete};
+use plaitfs_tests::{Cluster, as_root, wait_until};
+
+use crate::impatient;
+
+/// A writer on each host.
+struct Pair {
+    files: [File; 2],
+    writers: [Writer; 2],
+    hosts: Hosts,
+    cluster: Cluster,
+}
+
+impl Pair {
+    fn start() -> Pair {
+        let mut cluster = impatient(2).prepare();
+        let hosts = Hosts::join(&mut cluster, 2);
+        cluster.start_all();
+        let files = [0, 1].map(|rank| cluster[rank].open_append("both.bin"));
+        Pair { files, writers: [0, 1].map(Writer::new), hosts, cluster }
+    }
+
+    /// Both sides append and sync, after which all must be in the main file.
+    fn exchange(&mut self) {
+        for side in [0, 1, 0, 1] {
+            self.writers[side].append(&self.files[side], 200_000);
+        }
+        self.files.iter().for_each(|file| file.sync_all().unwrap());
+        let counts = self.writers.each_ref().map(Writer::written);
+        assert_complete(&self.cluster.main_file("both.bin"), &counts);
+    }
+
+    /// Goes on until the rails that are `up`, and only they, are healthy and have delivered records.
+    #[track_caller]
+    fn exchange_until(&mut self, up: [bool; 2]) {
+        let received = |cluster: &Cluster, rail: usize| -> u64 {
+            cluster.ranks.iter().map(|rank| rank.status().rails[rail].received_bytes).sum()
+        };
+        let before = [0, 1].map(|rail| received(&self.cluster, rail));
+        wait_until(&format!("the rails are {up:?}"), || {
+            self.exchange();
+            let status = self.cluster[0].status();
+            (0..2).all(|rail| {
+                let busy = received(&self.cluster, rail) > before[rail] + 100_000;
+                status.rails[rail].healthy == up[rail] && (busy || !up[rail])
+            })
+        });
+    }
+}
+
+#[test]
+fn merging_leaves_a_cut_rail_and_returns_when_it_heals() {
+    as_root(|| {
+        let mut pair = Pair::start();
+        pair.exchange_until([true, true]);
+        pair.hosts.cut(&[0]);
+        pair.exchange_until([false, true]);
+        pair.hosts.cut(&[]);
+        pair.exchange_until([true, true]);
+    });
+}
+
+#[test]
+fn with_every_rail_cut_each_side_merges_through_the_backing() {
+    as_root(|| {
+        let mut pair = Pair::start();
+        pair.exchange_until([true, true]);
+        pair.hosts.cut(&[0, 1]);
+        (0..3).for_each(|_| pair.exchange());
+        let peers = pair.cluster.ranks.iter().flat_map(|rank| rank.status().peers);
+        assert!(peers.into_iter().any(|peer| !peer.reachable));
+        pair.hosts.cut(&[]);
+        pair.exchange_until([true, true]);
+    });
+}

@@ -252,7 +252,7 @@ impl Core {
                 // still makes a truncation that drops them all.
                 Edit::Truncate(_) => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await),
                 Edit::Overwrite { .. } | Edit::Extend(_) => {
-                    drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await?);
+                    self.ask(file, Ask::Barrier(Purpose::Edit)).await?;
                 }
             }
             Ok(self.route(file, job.clone(), Some(anchor)).await?.then_some(Outcome::Done))

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use plaitfs_config::Pointer;
-use plaitfs_engine::journal::{Append, Journal, Refusal, Sequel, Source};
+use plaitfs_engine::journal::{Append, Journal, Refusal, Source};
 use plaitfs_engine::protocol::{Command, Outcome};
 use plaitfs_engine::{Error, FileKey, Result, Stamp, StreamId};
 use rustix::fs::OFlags;
@@ -134,17 +134,29 @@ impl Fs {
         Some(key)
     }
 
-    /// Appends if that needs no waiting, and says whether it did. If not, [`Fs::write`] must follow.
-    pub fn try_append(&self, caller: &Caller, piece: &Piece<&[u8]>) -> bool {
-        let Ok(handle) = self.handle(piece.handle) else { return false };
+    /// Appends if that needs no waiting. Gives None if it does, and [`Fs::write`] must follow.
+    pub fn try_append(&self, caller: &Caller, piece: &Piece<&[u8]>) -> Option<Result<()>> {
+        let handle = self.handle(piece.handle).ok()?;
         let privileged = piece.drop_privileges
             && handle.node.mode.load(Relaxed) & (libc::S_ISUID | libc::S_ISGID) != 0;
-        let stream = handle
+        let (_, stream) = handle
             .stream()
-            .filter(|_| piece.is_append(&handle) && !piece.is_synchronous() && !privileged);
-        stream.is_some_and(|(_, stream)| {
-            self.offer(caller, &handle, piece, |append| self.journal.append(stream, append)).is_ok()
-        })
+            .filter(|_| piece.is_append(&handle) && !piece.is_synchronous() && !privileged)?;
+        match self.offer(caller, &handle, piece, |append| self.take(stream, append)) {
+            Ok(()) => Some(Ok(())),
+            Err(Refusal::Failed(error)) => Some(Err(error)),
+            Err(Refusal::Full | Refusal::Stale) => None,
+        }
+    }
+
+    fn take(&self, stream: StreamId, append: &mut Append<'_>) -> Result<(), Refusal> {
+        match self.journal.append(stream, append) {
+            Err(Refusal::Failed(error)) => {
+                self.journal.abandon(stream, append, &error);
+                Err(Refusal::Failed(for_a_program(error)))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Hands a piece to `take`, together with what is known of the call that it belongs to.
@@ -181,65 +193,44 @@ impl Fs {
         if piece.drop_privileges {
             self.drop_privileges(&handle.node)?;
         }
-        if !piece.is_append(&handle) {
-            self.write_at(caller, &handle, piece.offset, piece.bytes.as_ref())?;
+        let appends = piece.is_append(&handle);
+        if appends {
+            self.offer(caller, &handle, piece, |append| self.append(caller, &handle, append))?;
         } else {
-            self.offer(caller, &handle, piece, |append| {
-                self.append(caller, &handle, append, piece.is_synchronous())
-            })?;
+            self.write_at(caller, &handle, piece.offset, piece.bytes.as_ref())?;
         }
         // The kernel sends no fsync for a direct write. A piece with more to come is synced with the last.
-        let more = handle
-            .node
-            .last_call
-            .lock()
-            .as_ref()
-            .is_some_and(|call| call.is_full() && piece.is_append(&handle));
-        if piece.is_synchronous() && !more {
+        if piece.is_synchronous()
+            && !(appends
+                && handle.node.last_call.lock().clone().is_some_and(|call| call.is_unfinished()))
+        {
             self.fsync(caller, handle.id, true)?;
         }
         Ok(())
     }
 
-    fn append(
-        &self,
-        caller: &Caller,
-        handle: &Handle,
-        append: &mut Append<'_>,
-        synchronous: bool,
-    ) -> Result<()> {
-        if synchronous && matches!(append.sequel, Sequel::Possible(_)) {
-            append.sequel = Sequel::None;
-        }
+    fn append(&self, caller: &Caller, handle: &Handle, append: &mut Append<'_>) -> Result<()> {
         let since = Instant::now();
         loop {
-            let refusal = match handle.stream() {
-                Some((_, stream)) => match self.journal.append(stream, append) {
-                    Ok(()) => return Ok(()),
-                    Err(Refusal::Stale) => None,
-                    Err(Refusal::Full) => {
-                        self.journal.wait_for_room(POLL);
-                        append.stamp = Stamp::now();
-                        Some((stream, self.go_on(caller, since)))
-                    }
-                    Err(Refusal::Failed(error)) => Some((stream, Err(for_a_program(error)))),
-                },
-                None => None,
-            };
-            match refusal {
-                Some((stream, outcome)) => {
-                    outcome.inspect_err(|error| self.journal.abandon(stream, append, error))?
+            match handle.stream().map(|(_, stream)| (stream, self.take(stream, append))) {
+                Some((_, Ok(()))) => return Ok(()),
+                Some((_, Err(Refusal::Failed(error)))) => return Err(error),
+                Some((stream, Err(Refusal::Full))) => {
+                    self.journal.wait_for_room(POLL);
+                    self.go_on(caller, since)
+                        .inspect_err(|error| self.journal.abandon(stream, append, error))?;
                 }
-                None => {
+                Some((_, Err(Refusal::Stale))) | None => {
                     self.go_on(caller, since)?;
                     let (file, view) = self.current(caller, handle)?;
                     if matches!(*handle.route.lock(), Route::Direct) {
-                        return Ok(File::from(reopen(&file, OFlags::WRONLY | OFlags::APPEND)?)
-                            .write_all(append.bytes)?);
+                        let mut file = File::from(reopen(&file, OFlags::WRONLY | OFlags::APPEND)?);
+                        return Ok(file.write_all(append.bytes)?);
                     }
                     self.join(caller, handle, &file, &view)?;
                 }
             }
+            append.stamp = Stamp::now();
         }
     }
 }

@@ -65,7 +65,8 @@ pub fn kind(stat: &Statx) -> FileType {
 }
 
 impl Fs {
-    /// An active file has a pin, so a file with one link costs nothing more, unless `thorough`.
+    /// An active file has a pin, so one that was found by name and has one link costs nothing more.
+    /// Otherwise be `thorough`: the one link may be the pin.
     pub(super) fn view(&self, node: &Node, stat: Statx, thorough: bool) -> Result<View> {
         let may_be_active = stat.stx_nlink > 1 || thorough || self.backing.has_stale_attributes();
         let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
@@ -99,6 +100,7 @@ impl Fs {
             // The hidden state directory is one of the links. Some filesystems count none.
             stat.stx_nlink -= u32::from(stat.stx_nlink > 2);
         }
+        node.size.store(stat.stx_size, Relaxed);
         Attr { id: node.id, stat }
     }
 
@@ -116,11 +118,11 @@ impl Fs {
         let node = self.nodes.get(id)?;
         let (parent, name) = node.place();
         let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
-        let stat = match named.filter(|stat| self.nodes.id_of(stat) == id) {
-            Some(stat) => stat,
-            None => stat_at(self.open_node(&node, OFlags::PATH)?, "")?,
+        let view = match named.filter(|stat| self.nodes.id_of(stat) == id) {
+            Some(stat) => self.view(&node, stat, false)?,
+            None => self.view(&node, stat_at(self.open_node(&node, OFlags::PATH)?, "")?, true)?,
         };
-        Ok(self.attr(&node, &self.view(&node, stat, false)?))
+        Ok(self.attr(&node, &view))
     }
 
     pub fn setattr(&self, caller: &Caller, id: u64, changes: &Changes) -> Result<Attr> {
@@ -141,11 +143,11 @@ impl Fs {
         if let Some(times) = &changes.times {
             // A later merge would set the time again.
             if changes.size.is_none() {
-                self.merge(caller, &self.view(&node, stat_at(&fd, "")?, false)?.listing, false)?;
+                self.merge(caller, &self.view(&node, stat_at(&fd, "")?, true)?.listing, false)?;
             }
             fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty())?;
         }
-        Ok(self.attr(&node, &self.view(&node, stat_at(&fd, "")?, false)?))
+        Ok(self.attr(&node, &self.view(&node, stat_at(&fd, "")?, true)?))
     }
 
     /// Merges what all ranks have appended to a file, and says whether there could have been anything.

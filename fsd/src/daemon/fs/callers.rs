@@ -55,7 +55,9 @@ pub struct LastCall(Arc<CallState>);
 struct CallState {
     thread: u32,
     count: Option<(Arc<Counter>, u64)>,
+    /// The latest piece had the greatest length. All of them together had `delivered` bytes.
     full: bool,
+    delivered: usize,
     at: Instant,
     returned: AtomicBool,
     prober: SyncSender<Probe>,
@@ -76,8 +78,28 @@ impl Counter {
 }
 
 impl LastCall {
-    pub fn is_full(&self) -> bool {
-        self.0.full
+    /// Whether the call is certain to bring more. This is slow, and knows only `write` and `pwrite`.
+    pub fn is_unfinished(&self) -> bool {
+        let CallState { thread, full, delivered, .. } = *self.0;
+        // The arguments show once the thread has gone to sleep for its reply.
+        let read =
+            || std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+        let asleep = |_| {
+            Some(read()).filter(|call| !call.starts_with("running")).or_else(|| {
+                std::thread::sleep(Duration::from_millis(1));
+                None
+            })
+        };
+        let requested = |call: String| {
+            let mut words = call.split(' ');
+            words
+                .next()?
+                .parse()
+                .ok()
+                .filter(|number| [libc::SYS_write, libc::SYS_pwrite64].contains(number))?;
+            usize::from_str_radix(words.nth(2)?.strip_prefix("0x")?, 16).ok()
+        };
+        full && (0..1000).find_map(asleep).and_then(requested).is_some_and(|len| len > delivered)
     }
 
     fn has_gone_quiet(&self) -> bool {
@@ -176,12 +198,14 @@ impl Callers {
         if !(full || (may_be_split && count.is_some())) {
             return (continues, Sequel::None, None);
         }
+        let delivered = len + last.filter(|_| continues).map_or(0, |last| last.0.delivered);
         let (thread, returned, prober) =
             (caller.thread, AtomicBool::new(false), self.prober.clone());
         let call = LastCall(Arc::new(CallState {
             thread,
             count,
             full,
+            delivered,
             at: Instant::now(),
             returned,
             prober,

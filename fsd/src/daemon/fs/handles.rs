@@ -24,6 +24,9 @@ use super::nodes::{Node, stat_at};
 use super::waits::for_a_program;
 use super::{Attr, Caller, Fs};
 
+/// The kernel's own flag for an open by `exec`.
+const EXEC: u32 = 0x20;
+
 pub struct Handle {
     pub id: u64,
     pub node: Arc<Node>,
@@ -66,7 +69,7 @@ impl Fs {
     pub(super) fn current(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
         let kept = handle.file.lock().clone();
         if let Some(file) = kept {
-            let view = self.view(&handle.node, stat_at(&file, "")?, false)?;
+            let view = self.view(&handle.node, stat_at(&file, "")?, true)?;
             if !view.has_moved() {
                 return Ok((file, view));
             }
@@ -76,7 +79,7 @@ impl Fs {
         let file = handle.keep(Arc::new(
             self.open_node(&handle.node, handle.access | self.backing.uncached())?.into(),
         ));
-        let view = self.view(&handle.node, stat_at(&file, "")?, false)?;
+        let view = self.view(&handle.node, stat_at(&file, "")?, true)?;
         Ok((file, view))
     }
 
@@ -142,8 +145,9 @@ impl Fs {
     ) -> Result<Opened> {
         let (file, access) = (Arc::new(File::from(fd)), flags & OFlags::RWMODE);
         let writes = access != OFlags::RDONLY;
-        let view = self.view(&node, stat_at(&file, "")?, writes)?;
+        let view = self.view(&node, stat_at(&file, "")?, true)?;
         let truncates = flags.contains(OFlags::TRUNC);
+        let known_size = node.size.load(Relaxed);
         let len = if truncates { 0 } else { self.attr(&node, &view).stat.stx_size };
         let handle = Handle {
             id: self.next_handle.fetch_add(1, Relaxed),
@@ -164,8 +168,14 @@ impl Fs {
         if truncates {
             // Having joined, the file has state, and the truncation is ordered with other ranks' appends.
             self.truncate(caller, &handle.node, &file, 0)?;
-        } else if handle.reads() {
-            self.merge(caller, &view.listing, true)?;
+        } else if handle.reads()
+            && self.merge(caller, &view.listing, true)?
+            && flags.bits() & EXEC != 0
+        {
+            // `exec` maps the file without asking for its size. This makes the kernel look it up again.
+            if self.view(&handle.node, stat_at(&file, "")?, true)?.len() != known_size {
+                return Err(Errno::STALE.into());
+            }
         }
         if handle.reads()
             || !flags.contains(OFlags::APPEND)

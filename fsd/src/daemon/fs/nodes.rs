@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -40,7 +40,9 @@ pub struct Node {
     place: Mutex<(u64, OsString)>,
     /// Descriptors of open handles, which reach the file whatever has become of its name.
     files: Mutex<Vec<Weak<File>>>,
+    /// The mode and size that the kernel was last told.
     pub mode: AtomicU32,
+    pub size: AtomicU64,
     pub readers: AtomicU32,
     /// Stamps of the last append on this rank, and of the last time the owner was told of a reader.
     pub appended: AtomicI64,
@@ -114,6 +116,7 @@ impl Nodes {
                 place: Mutex::default(),
                 files: Mutex::default(),
                 mode: AtomicU32::new(stat.stx_mode.into()),
+                size: AtomicU64::new(stat.stx_size),
                 readers: AtomicU32::new(0),
                 appended: AtomicI64::new(0),
                 watched: AtomicI64::new(0),

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyXattr,
-    TimeOrNow,
+    FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyWrite,
+    ReplyXattr, TimeOrNow,
 };
 use plaitfs_engine::{Error, Result};
 use rustix::fs::{self, StatxTimestamp, Timespec};
@@ -83,6 +83,13 @@ pub fn file_attr(Attr { id, stat }: &Attr) -> FileAttr {
 pub fn send_empty(fs: &Fs, reply: ReplyEmpty, outcome: Result<()>) {
     match outcome {
         Ok(()) => reply.ok(),
+        Err(error) => reply.error(errno(fs, &error)),
+    }
+}
+
+pub fn send_written(fs: &Fs, reply: ReplyWrite, bytes: &[u8], outcome: Result<()>) {
+    match outcome {
+        Ok(()) => reply.written(bytes.len() as u32),
         Err(error) => reply.error(errno(fs, &error)),
     }
 }

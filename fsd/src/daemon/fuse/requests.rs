@@ -14,7 +14,8 @@ use fuser::{
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
 use super::convert::{
-    TTL, errno, file_attr, file_type, send_attr, send_empty, send_entry, send_xattr, timespec,
+    TTL, errno, file_attr, file_type, send_attr, send_empty, send_entry, send_written, send_xattr,
+    timespec,
 };
 use super::{Adapter, caller};
 use crate::fs::{Caller, Changes, Created, Fs, Listed, Lock, Piece, Range};
@@ -38,10 +39,7 @@ fn caching(direct_mmap: bool, merging: bool) -> FopenFlags {
 }
 
 fn write(fs: &Fs, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>, reply: ReplyWrite) {
-    match fs.write(caller, piece) {
-        Ok(()) => reply.written(piece.bytes.as_ref().len() as u32),
-        Err(error) => reply.error(errno(fs, &error)),
-    }
+    send_written(fs, reply, piece.bytes.as_ref(), fs.write(caller, piece));
 }
 
 impl Adapter {
@@ -346,8 +344,8 @@ impl Filesystem for Adapter {
             drop_privileges: write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let caller = caller(request);
-        if self.fs.try_append(&caller, &piece) {
-            reply.written(bytes.len() as u32);
+        if let Some(outcome) = self.fs.try_append(&caller, &piece) {
+            send_written(&self.fs, reply, bytes, outcome);
         } else if let Err(reply) =
             self.try_here(reply, |reply| write(&self.fs, &caller, &piece, reply))
         {

@@ -1,0 +1,72 @@
+//! `plait run`: a mount for the life of a command.
+
+use std::fs;
+use std::process::Command;
+
+use plaitfs_tests::{Cluster, Run, mounts, programs, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
+
+fn run(cluster: &Cluster, script: &str) -> Command {
+    let (mut command, rank) = (cluster.command(programs::plait()), &cluster[0]);
+    command
+        .arg("run")
+        .arg(&rank.backing)
+        .arg(&rank.mountpoint)
+        .arg("--journal-dir")
+        .arg(&rank.journal);
+    command.args(["--rail", "127.0.0.1", "--", "bash", "-c", script]);
+    command
+}
+
+#[track_caller]
+fn assert_all_merged_and_gone(cluster: &Cluster, expected: &str) {
+    let text = fs::read_to_string(cluster.main_file("job.log")).unwrap();
+    let mut lines: Vec<&str> = text.lines().collect();
+    lines.sort();
+    assert_eq!(lines.join(" "), expected);
+    assert!(!mounts::is_mounted(&cluster[0].mountpoint));
+    wait_until("the daemon has ended", || cluster.processes().is_empty());
+}
+
+#[test]
+fn run_merges_unmounts_and_returns_the_commands_status() {
+    let cluster = Cluster::of(1).prepare();
+    assert_eq!(
+        run(&cluster, "echo done >> mount0/job.log; exit 42").outcome().status.code(),
+        Some(42)
+    );
+    assert_all_merged_and_gone(&cluster, "done");
+}
+
+#[test]
+fn commands_share_one_mount_that_goes_with_the_last() {
+    let cluster = Cluster::of(1).prepare();
+    let mut last = run(
+        &cluster,
+        "touch started; until [ -e go ]; do sleep 0.02; done; echo z >> mount0/job.log",
+    )
+    .spawn()
+    .unwrap();
+    let mut others: Vec<_> = (0..4)
+        .map(|task| run(&cluster, &format!("echo {task} >> mount0/job.log")).spawn().unwrap())
+        .collect();
+    assert!(others.iter_mut().all(|other| other.wait().unwrap().success()));
+    wait_until("the last command has started", || cluster.root().join("started").exists());
+    assert_eq!(mounts::below(cluster.root()).len(), 1);
+    fs::write(cluster.root().join("go"), "").unwrap();
+    assert!(last.wait().unwrap().success());
+    assert_all_merged_and_gone(&cluster, "0 1 2 3 z");
+}
+
+#[test]
+fn a_job_that_is_signalled_as_a_whole_can_still_save_its_state() {
+    let cluster = Cluster::of(1).prepare();
+    let script = "trap 'sleep 0.3; echo saved >> mount0/job.log; exit 3' TERM; touch started; while :; do sleep 0.02; done";
+    let mut job = run(&cluster, script).spawn().unwrap();
+    wait_until("the command has started", || cluster.root().join("started").exists());
+    for pid in [cluster[0].status().pid, job.id()] {
+        kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::TERM).unwrap();
+    }
+    assert_eq!(job.wait().unwrap().code(), Some(3));
+    assert_all_merged_and_gone(&cluster, "saved");
+}

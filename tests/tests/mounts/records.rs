@@ -1,0 +1,212 @@
+//! Records stay whole, however real programs cut their output into writes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, IoSlice, Write};
+use std::os::unix::fs::OpenOptionsExt;
+
+use plaitfs_tests::{Cluster, Run, wait_until};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+const LINES: usize = 3000;
+
+/// Runs a script on every rank at once, with `$RANK` and `$ROOT` set.
+fn together(cluster: &Cluster, script: &str) {
+    std::thread::scope(|scope| {
+        for (number, rank) in cluster.ranks.iter().enumerate() {
+            let mut command = rank.bash(script);
+            command
+                .env("RANK", number.to_string())
+                .env("ROOT", cluster.root())
+                .env("N", LINES.to_string());
+            scope.spawn(move || command.succeeds());
+        }
+    });
+}
+
+/// Requires the lines `RANK,NUMBER,padding`, from 1 to `count` in order for each of three ranks.
+#[track_caller]
+fn assert_lines_whole(text: &str, count: usize) {
+    let mut seen = BTreeMap::new();
+    for line in text.lines() {
+        let rank = line.split(',').next().unwrap();
+        let next = seen.entry(rank).or_insert(0);
+        *next += 1;
+        assert_eq!(line, format!("{rank},{next},padding"));
+    }
+    assert_eq!(seen.into_values().collect::<Vec<_>>(), [count; 3]);
+}
+
+#[test]
+fn buffered_and_unbuffered_programs_tear_no_line() {
+    let cluster = Cluster::of(3).start();
+    let stdio = r#"#include <stdio.h>
+        #include <stdlib.h>
+        int main(int argc, char **argv) {
+            static char buffer[1000];
+            FILE *f = fopen("stdio.log", "a");
+            setvbuf(f, buffer, _IOFBF, sizeof buffer);
+            for (int i = 1; i <= atoi(argv[2]); i++) fprintf(f, "%s,%d,padding\n", argv[1], i);
+            return fclose(f);
+        }"#;
+    fs::write(cluster.root().join("stdio.c"), stdio).unwrap();
+    cluster.command("cc").args(["-o", "stdio", "stdio.c"]).succeeds();
+    together(
+        &cluster,
+        r#"seq -f "$RANK,%g,padding" $N > $ROOT/big$RANK
+        $ROOT/stdio $RANK $N
+        awk '{ print >> "awk.csv" }' $ROOT/big$RANK
+        dd if=$ROOT/big$RANK bs=777 status=none | tee -a tee.log > /dev/null
+        cat $ROOT/big$RANK >> cat.log
+        dd if=$ROOT/big$RANK of=dd.csv bs=333 oflag=append conv=notrunc status=none
+        python3 -u -c "for i in range($N): print($RANK, i + 1, 'padding', sep=',')" >> python.log
+        sed 's/$/\r/' $ROOT/big$RANK | dd of=crlf.csv bs=50 iflag=fullblock oflag=append conv=notrunc status=none"#,
+    );
+    for name in ["stdio.log", "awk.csv", "tee.log", "cat.log", "dd.csv", "python.log", "crlf.csv"] {
+        assert_lines_whole(&cluster[0].read(name), LINES);
+    }
+}
+
+#[test]
+fn gzip_members_from_three_ranks_make_a_valid_archive() {
+    let cluster = Cluster::of(3).start();
+    together(
+        &cluster,
+        "for i in 1 2 3; do head -c 1500000 /dev/urandom | gzip -1 -c >> all.gz; done",
+    );
+    assert_eq!(cluster[1].bash("gzip -t all.gz; zcat all.gz | wc -c").succeeds(), "13500000\n");
+}
+
+#[test]
+fn fortran_loses_no_line_with_a_shared_pointer() {
+    let cluster = Cluster::of(3)
+        .config("[[files]]\nmatch = '*.dat'\nrecords = 'lines'\npointer = 'shared'")
+        .start();
+    let program = "character(8) :: rank
+        call get_command_argument(1, rank)
+        do round = 0, 29
+          open(10, file='out.dat', position='append')
+          do i = 1, 10
+            write(10, '(A,\",\",I0,\",padding\")') trim(rank), int(round) * 10 + i
+          end do
+          close(10)
+        end do
+        end";
+    fs::write(cluster.root().join("append.f90"), program).unwrap();
+    cluster.command("gfortran").args(["-w", "-o", "append", "append.f90"]).succeeds();
+    together(&cluster, "$ROOT/append $RANK");
+    assert_lines_whole(&cluster[2].read("out.dat"), 300);
+}
+
+/// The length of each run of equal bytes.
+fn runs(path: &std::path::Path) -> Vec<(u8, usize)> {
+    fs::read(path).unwrap().chunk_by(|a, b| a == b).map(|run| (run[0], run.len())).collect()
+}
+
+#[test]
+fn a_write_or_writev_that_the_kernel_splits_is_one_record() {
+    let cluster = Cluster::of(2).config("merge.interval = '1ms'").start();
+    let (long, noise) = (cluster[0].open_append("mixed"), cluster[1].open_append("mixed"));
+    let lengths = [256 << 20, 1_044_481, 2 * 1_044_481, 1000 * 7, 1000 * 3000];
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for (byte, len) in (1..).zip(lengths) {
+                let bytes = vec![byte; len];
+                let pieces: Vec<IoSlice> = bytes
+                    .chunks(if byte > 3 { len / 1000 } else { len })
+                    .map(IoSlice::new)
+                    .collect();
+                assert_eq!((&long).write_vectored(&pieces).unwrap(), len);
+            }
+        });
+        while !writer.is_finished() {
+            (&noise).write_all(&[0]).unwrap();
+        }
+    });
+    let mut found = runs(&cluster[1].path("mixed"));
+    found.retain(|(byte, _)| *byte != 0);
+    assert_eq!(found, (1..).zip(lengths).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_record_past_a_limit_is_refused_and_leaves_no_fragment() {
+    let cluster = Cluster::of(1).config("journal.max_size = '8MiB'").start();
+    let mut file = cluster[0].open_append("data");
+    file.write_all(&[1; 10]).unwrap();
+    assert_eq!(file.write_all(&vec![2; 9 << 20]).unwrap_err().kind(), ErrorKind::FileTooLarge);
+    file.write_all(&[3; 10]).unwrap();
+    assert_eq!(runs(&cluster[0].path("data")), [(1, 10), (3, 10)]);
+
+    cluster[0].bash("echo kept | gzip >> a.gz").succeeds();
+    let outcome = cluster[0].bash("head -c 9000000 /dev/urandom | gzip -1 >> a.gz").outcome();
+    assert!(outcome.stderr.contains("File too large"), "{outcome:?}");
+    assert_eq!(cluster[0].bash("zcat a.gz").succeeds(), "kept\n");
+}
+
+#[test]
+fn a_writer_that_stalls_or_dies_in_a_record_holds_up_nobody() {
+    let cluster = Cluster::of(2).start();
+    let script = "import os, time\nos.write(1, b'half')\nopen('written', 'w')\ntime.sleep(600)";
+    let mut stalled = cluster
+        .command("python3")
+        .args(["-c", script])
+        .stdout(cluster[0].open_append("a.log"))
+        .spawn()
+        .unwrap();
+    wait_until("half a line is written", || cluster.root().join("written").exists());
+    cluster[0].append("a.log", "same rank\n");
+    assert_eq!(cluster[1].read("a.log"), "same rank\n");
+    stalled.kill().unwrap();
+    stalled.wait().unwrap();
+    assert_eq!(cluster[1].read("a.log"), "same rank\nhalf");
+}
+
+#[test]
+fn synchronous_writes_are_in_the_main_file_when_they_return() {
+    let cluster = Cluster::of(1).start();
+    for (name, flag) in [("sync.log", 0o4_010_000), ("dsync.log", 0o10_000)] {
+        let mut file = File::options()
+            .append(true)
+            .create(true)
+            .custom_flags(flag)
+            .open(cluster[0].path(name))
+            .unwrap();
+        let mut expected = Vec::<u8>::new();
+        for bytes in
+            [&b"no newline"[..], &[b'x'; 5000], &vec![b'y'; 1_044_481], &vec![b'z'; 3 << 20]]
+        {
+            file.write_all(bytes).unwrap();
+            expected.extend(bytes);
+            assert!(
+                fs::read(cluster.main_file(name)).unwrap() == expected,
+                "after {} bytes",
+                bytes.len()
+            );
+        }
+    }
+}
+
+#[test]
+fn setting_and_clearing_o_append_takes_effect_at_the_next_write() {
+    let cluster = Cluster::of(2).start();
+    let mut file = File::create(cluster[0].path("f")).unwrap();
+    file.write_all(b"aaa").unwrap();
+    cluster[1].append("f", "bbb");
+    assert_eq!(cluster[0].read("f"), "aaabbb");
+    fcntl_setfl(&file, OFlags::APPEND).unwrap();
+    file.write_all(b"ccc").unwrap();
+    fcntl_setfl(&file, OFlags::empty()).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, b"XX", 5).unwrap();
+    assert_eq!(cluster[1].read("f"), "aaabbXXcc");
+}
+
+#[test]
+fn a_process_can_exec_straight_after_a_write_that_may_have_been_split() {
+    let cluster = Cluster::of(1).config("merge.interval = '1ms'").start();
+    let script = "import os\nos.write(os.open('e', os.O_WRONLY | os.O_APPEND | os.O_CREAT), b'x' * 5000)\nos.execvp('true', ['true'])";
+    cluster[0]
+        .bash("for i in $(seq 10); do python3 -Sc \"$SCRIPT\"; done")
+        .env("SCRIPT", script)
+        .succeeds();
+    assert_eq!(runs(&cluster[0].path("e")), [(b'x', 50_000)]);
+}

@@ -9,12 +9,19 @@ export MPICC ?= mpicc.openmpi
 endif
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+SUITES ?= mounts faults
 SOAK_ROUNDS ?= 10
-MOUNT_TESTS := cargo test --workspace --test mounts
+SOAK_SEEDS ?= 200000
+FUZZ_SECONDS ?= 600
+# Every debug build selects the whole workspace with its tests. Any other choice gives the
+# dependencies other features, and so compiles them again.
+TEST := cargo test --workspace
+MOUNT_TESTS := $(TEST) $(addprefix --test ,$(SUITES))
+SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo test lint test-nfs test-gluster bench soak debug-build
+.PHONY: build demo test lint test-nfs test-gluster bench fuzz soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -25,25 +32,30 @@ demo: build
 
 # The tests on real mounts run the programs that this builds.
 debug-build: deps-test
-	cargo build --workspace
+	cargo build --workspace --all-targets
 
 test: debug-build
-	cargo test --workspace --no-fail-fast -- $(ONLY)
+	$(TEST) --no-fail-fast -- $(ONLY)
 
 lint: deps-lint
 	scripts/lint.sh
 
 test-nfs: deps-nfs debug-build
-	$(MOUNT_TESTS) $(call inside,with-nfs.sh) -- --test-threads 1 $(or $(ONLY),main_job)
+	$(MOUNT_TESTS) $(call inside,with-nfs.sh) -- $(SHARED_BACKING_TESTS)
 
 test-gluster: deps-gluster debug-build
-	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- --test-threads 1 $(or $(ONLY),main_job)
+	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)
 
 bench: deps-bench build
 	scripts/with-gluster.sh --strict $(RELEASE)/plait-bench $(ONLY)
 
-soak: test test-gluster test-nfs
-	for round in $$(seq $(SOAK_ROUNDS)); do $(MOUNT_TESTS) -- $(ONLY) || exit; done
+fuzz: deps-build
+	scripts/fuzz.sh $(FUZZ_SECONDS)
+
+soak: test test-gluster test-nfs fuzz
+	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) $(TEST) --test simulation -- --nocapture every_seed
+	for round in $$(seq $(SOAK_ROUNDS)); do \
+		PLAIT_TEST_SEED=$$round $(MOUNT_TESTS) -- $(ONLY) || exit; done
 
 deps-%:
 	@scripts/install-deps.sh $*

@@ -10,7 +10,7 @@ use plaitfs_tests::records::{Record, Writer, assert_complete};
 use plaitfs_tests::{Cluster, Run, as_root, wait_until};
 
 fn on_small_backing() -> (Cluster, Tmpfs) {
-    let config = "merge.deadline = '300ms'\njournal.max_size = '8MiB'";
+    let config = "journal.max_size = '8MiB'";
     let mut cluster = Cluster::of(1).config(config).prepare();
     let disk = Tmpfs::new(&cluster, 48);
     cluster.ranks[0].backing = disk.path.clone();

@@ -11,14 +11,19 @@ mod recovery;
 mod security;
 mod suspension;
 
-use plaitfs_tests::{Builder, Cluster};
+use plaitfs_tests::{Builder, Cluster, patience};
+
+/// 300 ms, or more on a slow machine, where ranks would take each other for silent all the time.
+fn short_deadline() -> String {
+    format!("merge.deadline = '{}ms'\n", patience().as_millis() / 100)
+}
 
 /// Ranks that soon give up on a silent one.
 fn impatient(ranks: usize) -> Builder {
-    Cluster::of(ranks).config("merge.deadline = '300ms'")
+    Cluster::of(ranks).config(&short_deadline())
 }
 
 /// Ranks that merge a shared file only when asked to, so that a fault finds records in their journals.
 fn unhurried(ranks: usize) -> Builder {
-    Cluster::of(ranks).config("merge.deadline = '300ms'\nmerge.interval = '1min'")
+    Cluster::of(ranks).config(&(short_deadline() + "merge.interval = '1min'"))
 }

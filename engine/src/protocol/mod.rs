@@ -20,6 +20,8 @@ mod aggregator;
 mod calls;
 mod clock;
 mod commands;
+#[cfg(test)]
+mod fixtures;
 mod holds;
 mod member;
 mod message;

@@ -1,7 +1,7 @@
 //! Readings of one rank's clock.
 
 use std::ops::Add;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -16,12 +16,14 @@ impl Stamp {
 
     /// Reads the clock. The protocol never does: its driver tells it the time.
     pub fn now() -> Self {
-        Self(read(ClockId::Boottime))
+        let time = clock_gettime(ClockId::Boottime);
+        Self(time.tv_sec * 1_000_000_000 + time.tv_nsec)
     }
 
     /// What to add to a stamp of this process to get nanoseconds since 1970.
     pub fn wall_offset() -> i64 {
-        read(ClockId::Realtime) - read(ClockId::Boottime)
+        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        wall.as_nanos() as i64 - Self::now().0
     }
 
     pub fn shifted(self, nanos: i64) -> Self {
@@ -40,9 +42,4 @@ impl Add<Duration> for Stamp {
     fn add(self, span: Duration) -> Self {
         self.shifted(span.as_nanos().try_into().unwrap_or(i64::MAX))
     }
-}
-
-fn read(clock: ClockId) -> i64 {
-    let time = clock_gettime(clock);
-    time.tv_sec * 1_000_000_000 + time.tv_nsec
 }

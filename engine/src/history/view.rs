@@ -64,13 +64,17 @@ impl View {
         let (inode, birth) = (first.stx_ino, birth_of(main.as_fd(), &first));
         for attempt in 0..ATTEMPTS {
             std::thread::sleep(Duration::from_micros(200 * attempt));
+            backing.refresh(&main)?;
             let size = stat(&main)?.stx_size;
             let listing = backing.look(inode)?;
             let index = match listing.head().filter(|_| !listing.has_moved_from(inode)) {
                 Some(head) => {
                     let name = Name::item(listing.key, Item::Head(head));
                     match backing.open_file(&name, OFlags::RDONLY) {
-                        Ok(file) => Some(Index { len: stat(&file)?.stx_size, file, head }),
+                        Ok(file) => {
+                            backing.refresh(&file)?;
+                            Some(Index { len: stat(&file)?.stx_size, file, head })
+                        }
                         Err(error) if error.is_missing() => continue,
                         Err(error) => return Err(error).context(|| format!("cannot open {name}")),
                     }

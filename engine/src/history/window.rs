@@ -54,7 +54,9 @@ impl<'a> Window<'a> {
     }
 
     fn fill(&mut self, offset: u64, len: usize) -> io::Result<()> {
-        self.buffer.resize(len.max(self.buffer.len()), 0);
+        if self.buffer.len() < len {
+            self.buffer = vec![0; len];
+        }
         self.held = offset..offset;
         let mut filled = 0;
         while filled < len {

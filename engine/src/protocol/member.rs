@@ -151,7 +151,7 @@ impl Core {
                 })
             }
             Status::Joined(_) => self.ask(member.file(), ask).await.map(drop),
-            Status::Gone { discard } => self.set_aside(member, discard).await,
+            Status::Gone { discard } => Box::pin(self.set_aside(member, discard)).await,
         };
         if let Err(error) = &outcome {
             self.report(error);

@@ -20,6 +20,12 @@ const MAX_LOG: u64 = 16 << 20;
 
 pub fn prepare() {
     plaitfs_fabric::reset_signal_handlers();
+    // A rank that has lost a thread could hold up the others. A dead one cannot, and its journal is safe.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     // The kernel has applied each caller's own mask.
     rustix::process::umask(Mode::empty());
     let files = getrlimit(Resource::Nofile);
@@ -53,6 +59,8 @@ pub fn start_logging(level: &str) {
     let level = level.parse().unwrap_or(LevelFilter::INFO);
     let others = if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::ERROR };
     let filter = Targets::new().with_target("plait", level).with_default(others);
+    // It complains of each reply to a request that an unmount has ended.
+    let filter = filter.with_target("fuser::reply", LevelFilter::OFF);
     let format = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)

@@ -91,7 +91,8 @@ impl Core {
             if waiters.is_empty() {
                 break;
             }
-            let (waiters, outcome) = match Owner::load(&self, key, &desk, &waiters).await {
+            let (waiters, outcome) = match Box::pin(Owner::load(&self, key, &desk, &waiters)).await
+            {
                 Ok(Some(owner)) => {
                     let (own, others): (_, Vec<_>) =
                         waiters.into_iter().partition(|waiter| waiter.errand.file == owner.file);
@@ -230,7 +231,8 @@ impl Owner {
 
             let outcome = {
                 let _turn = core.rounds.acquire(1).await;
-                self.round().await
+                // Large futures are boxed: most files' owners are only waiting.
+                Box::pin(self.round()).await
             };
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             damage = if matches!(&outcome, Err(Halt::Failed(error)) if error.is_damage()) {
@@ -247,7 +249,7 @@ impl Owner {
             match outcome {
                 Ok(()) => {}
                 Err(Halt::Deposed) => {
-                    self.restore_if_headless().await;
+                    Box::pin(self.restore_if_headless()).await;
                     return None;
                 }
                 Err(Halt::Retry(_)) if failures <= QUIET_RETRIES => {
@@ -255,7 +257,7 @@ impl Owner {
                 }
                 Err(Halt::Failed(error)) if damage > DAMAGE_TRIES => {
                     if let Err(error) =
-                        core.give_up_state(self.file.key, self.head.get(), &error).await
+                        Box::pin(core.give_up_state(self.file.key, self.head.get(), &error)).await
                     {
                         self.fail(&error);
                     }
@@ -263,7 +265,7 @@ impl Owner {
                 }
                 Err(_) if damage > 0 => core.runtime.sleep(DAMAGE_PAUSE).await,
                 Err(Halt::Failed(error) | Halt::Retry(error)) => {
-                    if self.drop_if_removed().await {
+                    if Box::pin(self.drop_if_removed()).await {
                         return None;
                     }
                     self.fail(&error);

@@ -42,6 +42,11 @@ impl Fs {
         Ok(filled)
     }
 
+    pub fn merge_for_reader(&self, caller: &Caller, handle: u64) -> Result<()> {
+        let reader = self.handle(handle).ok().filter(|handle| handle.reads());
+        reader.map_or(Ok(()), |handle| self.up_to(caller, &handle, u64::MAX).map(drop))
+    }
+
     /// The handle's file, merged first if it does not yet reach `end`.
     fn up_to(
         &self,
@@ -54,6 +59,7 @@ impl Fs {
             self.call_has_returned(caller, &handle.node);
             self.seal(handle);
             self.merge(caller, &view.listing, true)?;
+            self.backing.refresh(&file)?;
             return self.current(caller, handle);
         }
         Ok((file, view))

@@ -126,8 +126,19 @@ impl Filesystem for Adapter {
         self.fs.forget(node.0, count);
     }
 
-    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(request, move |fs, _| send_attr(fs, reply, fs.getattr(node.0)));
+    fn getattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: Option<FileHandle>,
+        reply: ReplyAttr,
+    ) {
+        // A read through the kernel's cache stops at the size, and shows only as this request for it.
+        let reading = handle.filter(|_| !self.direct_mmap);
+        self.serve(request, move |fs, caller| {
+            let merged = reading.map_or(Ok(()), |handle| fs.merge_for_reader(caller, handle.0));
+            send_attr(fs, reply, merged.and_then(|()| fs.getattr(node.0)));
+        });
     }
 
     fn setattr(

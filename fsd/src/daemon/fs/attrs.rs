@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use plaitfs::locate::{MOUNT_XATTR, MountInfo};
 use plaitfs_engine::backing::fd_path;
-use plaitfs_engine::format::listing::Listing;
+use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Result, Stamp};
 use rustix::fs::{
@@ -72,8 +73,35 @@ impl Fs {
         let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
         Ok(View {
             stat,
-            listing: if managed { self.backing.look(stat.stx_ino)? } else { Listing::default() },
+            listing: if managed { self.listing(node, &stat)? } else { Listing::default() },
         })
+    }
+
+    /// No head's name recurs, so while a finished head is there, and the file has as many links, the last
+    /// listing stands. Looking one name up is several times quicker than listing, where it proves anything.
+    fn listing(&self, node: &Node, stat: &Statx) -> Result<Listing> {
+        let links = (stat.stx_ino, stat.stx_nlink);
+        let stands = |(before, listing): &((u64, u32), Listing)| {
+            let head = listing.head().filter(|head| head.is_finished() && *before == links);
+            head.is_some_and(|head| self.surely_exists(&Name::item(listing.key, Item::Head(head))))
+        };
+        let last = node.listing.lock().clone();
+        if let Some((_, listing)) = last.filter(stands) {
+            return Ok(listing);
+        }
+        let listing = self.backing.look(stat.stx_ino)?;
+        // A link that came or went between the two readings would be missed for good.
+        let settled = listing.links_to(stat.stx_ino) == u32::from(listing.is_active())
+            && listing.is_active() == (stat.stx_nlink > 1);
+        *node.listing.lock() = settled.then(|| (links, listing.clone()));
+        Ok(listing)
+    }
+
+    fn surely_exists(&self, name: &Name) -> bool {
+        let backing = &self.backing;
+        !backing.caches_names()
+            && !backing.has_stale_attributes()
+            && fs::statat(backing.root(), name.to_string(), AtFlags::SYMLINK_NOFOLLOW).is_ok()
     }
 
     pub(super) fn attr(&self, node: &Node, view: &View) -> Attr {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, fd_path};
 use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::format::listing::Item;
+use plaitfs_engine::format::listing::{Item, Listing};
 use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
@@ -43,6 +43,8 @@ pub struct Node {
     /// The mode and size that the kernel was last told.
     pub mode: AtomicU32,
     pub size: AtomicU64,
+    /// The last listing of the file's state, with the inode number and link count that went with it.
+    pub listing: Mutex<Option<((u64, u32), Listing)>>,
     pub readers: AtomicU32,
     /// Stamps of the last append on this rank, and of the last time the owner was told of a reader.
     pub appended: AtomicI64,
@@ -117,6 +119,7 @@ impl Nodes {
                 files: Mutex::default(),
                 mode: AtomicU32::new(stat.stx_mode.into()),
                 size: AtomicU64::new(stat.stx_size),
+                listing: Mutex::default(),
                 readers: AtomicU32::new(0),
                 appended: AtomicI64::new(0),
                 watched: AtomicI64::new(0),

@@ -111,3 +111,21 @@ fn sync_and_unmount_refuse_a_directory_that_is_no_mount() {
         assert!(line.contains("mount0"), "{line}");
     }
 }
+
+#[test]
+fn a_rank_with_another_provider_is_told_which_key_differs() {
+    let mut cluster = Cluster::of(2).prepare();
+    cluster[0].start();
+    cluster.ranks[1].prefix = ["env", "PLAIT_FABRIC_PROVIDER=sockets"].map(Into::into).into();
+    assert_refused(&cluster, &cluster[1], &["same fabric.provider", "sockets"]);
+}
+
+#[test]
+fn a_journal_inside_the_backing_or_among_other_files_is_refused() {
+    let mut cluster = Cluster::of(2).local_backing().prepare();
+    cluster.ranks[0].journal = cluster.main_file("journal");
+    assert_refused(&cluster, &cluster[0], &["journal", "inside the backing"]);
+    fs::create_dir(&cluster[1].journal).unwrap();
+    fs::write(cluster[1].journal.join("thesis.tex"), "").unwrap();
+    assert_refused(&cluster, &cluster[1], &["journal1", "not a journal"]);
+}

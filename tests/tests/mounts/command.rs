@@ -75,3 +75,23 @@ fn short_commands_load_neither_libfabric_nor_libmpi() {
         }
     }
 }
+
+#[test]
+fn config_shows_where_a_value_came_from_and_checks_a_file() {
+    let cluster = Cluster::of(0).config("[merge]\naggregators = 7").prepare();
+    let config = |words: &[&str]| {
+        let mut command = cluster.command(programs::plait());
+        command.arg("config").args(words);
+        command
+    };
+    let shown = config(&["show"]).succeeds();
+    assert!(
+        shown
+            .lines()
+            .any(|line| line.starts_with("aggregators = 7") && line.contains("plait.toml:2")),
+        "{shown}"
+    );
+    config(&["check", "plait.toml"]).succeeds();
+    fs::write(cluster.root().join("bad.toml"), "profil = true").unwrap();
+    assert!(config(&["check", "bad.toml"]).is_refused().contains("`profile`"));
+}

@@ -243,3 +243,19 @@ fn what_is_not_a_file_of_a_backing_is_refused_in_one_line() {
         assert!(plait(&cluster, "log", path).is_refused().contains(name));
     }
 }
+
+#[test]
+fn a_recovered_ranks_records_are_late_and_keep_their_time() {
+    let cluster = Cluster::of(2).config("[merge]\ninterval = '1h'\ndeadline = '300ms'").start();
+    let _shared = cluster[1].open_append("a.log");
+    cluster[0].append("a.log", "early\n");
+    cluster[0].kill();
+    cluster[1].append("a.log", "prompt\n");
+    cluster[1].sync();
+    cluster[0].start();
+    let file = cluster[1].path("a.log");
+    assert_eq!(cluster[1].read("a.log"), "prompt\nearly\n");
+    assert_eq!(plait(&cluster, "log", &file).args(["--raw", "--late"]).succeeds(), "early\n");
+    let all = records(&cluster, &file);
+    assert!(all[1]["time"].as_str().unwrap() < all[0]["time"].as_str().unwrap(), "{all:?}");
+}

@@ -70,3 +70,19 @@ fn a_job_that_is_signalled_as_a_whole_can_still_save_its_state() {
     assert_eq!(job.wait().unwrap().code(), Some(3));
     assert_all_merged_and_gone(&cluster, "saved");
 }
+
+#[test]
+fn run_fails_if_the_commands_appends_cannot_be_merged() {
+    let cluster = Cluster::of(1).local_backing().prepare();
+    let backing = &cluster[0].backing;
+    let mut full = cluster.command("unshare");
+    full.args(["--mount", "bash", "-ec", r#"mount -t tmpfs -o size=1m tmpfs "$0"; exec "$@""#])
+        .arg(backing);
+    let job = run(&cluster, "head -c 3000000 /dev/zero >> mount0/job.bin");
+    let outcome = full.arg(job.get_program()).args(job.get_args()).outcome();
+    assert_eq!(outcome.status.code(), Some(125), "{outcome:?}");
+    assert!(
+        outcome.stderr.contains("No space left") && outcome.stderr.contains("journal0"),
+        "{outcome:?}"
+    );
+}

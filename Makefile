@@ -8,7 +8,8 @@ ifneq ($(wildcard /usr/bin/mpicc.openmpi),)
 export MPICC ?= mpicc.openmpi
 endif
 
-RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
 SUITES ?= mounts faults
 SOAK_ROUNDS ?= 10
 SOAK_SEEDS ?= 200000
@@ -21,7 +22,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo test lint test-nfs test-gluster bench fuzz soak debug-build
+.PHONY: build demo test lint test-mpich test-nfs test-gluster bench fuzz soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -46,13 +47,18 @@ test-nfs: deps-nfs debug-build
 test-gluster: deps-gluster debug-build
 	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)
 
+# In a directory of its own, since the MPI bindings are built for one library.
+test-mpich: deps-mpich
+	MPICC=mpicc.mpich cargo build -p plaitfs --target-dir $(TARGET)/mpich
+	scripts/try-mpich.sh $(TARGET)/mpich/debug/plait
+
 bench: deps-bench build
 	scripts/with-gluster.sh --strict $(RELEASE)/plait-bench $(ONLY)
 
 fuzz: deps-build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-soak: test test-gluster test-nfs fuzz
+soak: test test-mpich test-gluster test-nfs fuzz
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) $(TEST) --test simulation -- --nocapture every_seed
 	for round in $$(seq $(SOAK_ROUNDS)); do \
 		PLAIT_TEST_SEED=$$round $(MOUNT_TESTS) -- $(ONLY) || exit; done

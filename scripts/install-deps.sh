@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the Debian and Python packages that are missing for each named set.
 #
-#   scripts/install-deps.sh build|test|lint|nfs|gluster|bench...
+#   scripts/install-deps.sh build|test|lint|nfs|gluster|mpich|bench...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -10,13 +10,14 @@ packages_of() {
     case $1 in
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
-        test) echo "$(packages_of build)" python3-venv iproute2 nftables util-linux faketime ;;
+        test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;
         gluster) echo "$(packages_of test)" glusterfs-server ;;
+        mpich) echo "$(packages_of build)" mpich libmpich-dev ;;
         bench) echo "$(packages_of gluster)" bindfs ;;
-        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster or bench" >&2
+        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, mpich or bench" >&2
             exit 2 ;;
     esac
 }
@@ -98,6 +99,15 @@ install_adios2() {
     "$tools/bin/pip" install --quiet 'adios2>=2.12,<3'
 }
 
+# The public filesystem test suites.
+install_suites() {
+    local suites=${CARGO_TARGET_DIR:-$root/target}/fs-suites
+    [[ " $* " = *" test "* ]] || return 0
+    [ -x "$suites/bin/pjdfstest" ] && [ -x "$suites/bin/fsx" ] && return
+    cargo install --quiet --debug --root "$suites" --target-dir "$suites/build" pjdfstest@0.2.2 fsx@0.3.2
+    rm -rf "$suites/build"
+}
+
 packages=
 for set in "${@:-build}"; do
     packages+=" $(packages_of "$set")"
@@ -105,9 +115,11 @@ done
 if ! command -v apt-get >/dev/null; then
     echo "install-deps: no apt here; assuming Rust and the equivalents of:$packages" >&2
     install_adios2 "$@"
+    install_suites "$@"
     exit 0
 fi
 mapfile -t packages < <(xargs -n1 <<<"$packages" | sort -u)
 install "${packages[@]}"
 install_rust
 install_adios2 "$@"
+install_suites "$@"

@@ -7,6 +7,8 @@ mod identity;
 mod moving;
 mod op;
 mod root;
+#[cfg(test)]
+mod tests;
 
 pub use cards::Card;
 pub use identity::birth_of;

@@ -51,7 +51,10 @@ impl Backing {
                 .then_some((dir, name))
         };
         let search = || {
-            self.walk().find(|(inode, _)| *inode == old.inode).and_then(|(_, path)| named(&path))
+            self.walk()
+                .flatten()
+                .find(|(inode, _)| *inode == old.inode)
+                .and_then(|(_, path)| named(&path))
         };
         match named(Path::new(OsStr::from_bytes(path))).or_else(search) {
             Some((dir, name)) => {
@@ -79,15 +82,17 @@ impl Backing {
     }
 
     /// The inode number and path, from the top of the backing, of each of the user's regular files.
-    pub fn walk(&self) -> impl Iterator<Item = (u64, PathBuf)> + '_ {
-        WalkDir::new(self.path())
-            .same_file_system(true)
-            .into_iter()
-            .filter_entry(|entry| entry.depth() != 1 || entry.file_name() != STATE_DIR)
-            .filter_map(|entry| entry.ok().filter(|entry| entry.file_type().is_file()))
-            .filter_map(|entry| {
-                Some((entry.ino(), entry.path().strip_prefix(self.path()).ok()?.to_owned()))
-            })
+    pub fn walk(&self) -> impl Iterator<Item = Result<(u64, PathBuf)>> + '_ {
+        let entries = WalkDir::new(self.path()).same_file_system(true).into_iter();
+        let users =
+            entries.filter_entry(|entry| entry.depth() != 1 || entry.file_name() != STATE_DIR);
+        users.filter_map(|entry| match entry {
+            Ok(entry) if !entry.file_type().is_file() => None,
+            Ok(entry) => {
+                Some(Ok((entry.ino(), entry.path().strip_prefix(self.path()).ok()?.to_owned())))
+            }
+            Err(error) => Some(Err(std::io::Error::from(error).into())),
+        })
     }
 }
 

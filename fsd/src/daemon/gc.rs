@@ -168,11 +168,15 @@ async fn sweep_states(rank: &Rank) -> Result<usize> {
                 .iter()
                 .filter_map(|listing| Some((listing.key.0, listing.alias()?.0)))
                 .collect();
-            let present: HashSet<FileKey> = backing
-                .walk()
-                .map(|(inode, _)| aliases.get(&inode).copied().unwrap_or(FileKey(inode)))
-                .collect();
-            resting.retain(|listing| !present.contains(&listing.key));
+            let key = |(inode, _)| aliases.get(&inode).copied().unwrap_or(FileKey(inode));
+            match backing.walk().map(|file| file.map(key)).collect::<Result<HashSet<_>>>() {
+                Ok(present) => resting.retain(|listing| !present.contains(&listing.key)),
+                // Any of the files may be in the part that could not be read.
+                Err(error) => {
+                    tracing::warn!("keeping the state of deleted files: {error}");
+                    resting.clear();
+                }
+            }
         }
         Ok((unsettled, resting))
     })

@@ -107,7 +107,7 @@ pub enum ConfigCommand {
     /// Print each effective value, and where it came from
     Show {
         #[command(flatten)]
-        mount: Mount,
+        mount: Box<Mount>,
     },
     /// Validate a file
     Check { file: PathBuf },

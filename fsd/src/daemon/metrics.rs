@@ -31,7 +31,7 @@ pub async fn serve(listener: TcpListener, mounted: Rc<Mounted>) {
         Ok((stream, _)) => drop(tokio::time::timeout(CLIENT_TIME, answer(stream, &mounted)).await),
         Err(_) => tokio::time::sleep(CLIENT_TIME).await,
     };
-    clients.for_each_concurrent(MAX_CLIENTS, |client| serve_one(client)).await;
+    clients.for_each_concurrent(MAX_CLIENTS, serve_one).await;
 }
 
 async fn answer(mut stream: TcpStream, mounted: &Mounted) -> std::io::Result<()> {

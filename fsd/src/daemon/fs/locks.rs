@@ -41,10 +41,13 @@ pub struct Lock {
     pub range: Option<Range>,
 }
 
+/// An owner's descriptor, and the handle through which it first took a lock.
+type Held = (Arc<File>, u64);
+
 #[derive(Default)]
 pub struct Locks {
-    /// By owner and by whether the lock is an `flock`; with the handle that it was first taken through.
-    held: Mutex<HashMap<(u64, bool), (Arc<File>, u64)>>,
+    /// By owner, and by whether the lock is an `flock`.
+    held: Mutex<HashMap<(u64, bool), Held>>,
     /// Handles that the kernel has released, and whose locks are about to be.
     releasing: AtomicU32,
 }

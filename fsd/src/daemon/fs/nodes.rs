@@ -268,10 +268,8 @@ impl Fs {
             return reopen(&file, flags);
         }
         if let Some(pin) = listing.pin().filter(|_| listing.is_active()) {
-            return Ok(self
-                .backing
-                .open_entry(&Name::item(listing.key, Item::Pin(pin)), flags)
-                .map_err(|_| stale)?);
+            let name = Name::item(listing.key, Item::Pin(pin));
+            return self.backing.open_entry(&name, flags).map_err(|_| stale);
         }
         let dir = dir?;
         let successor = stat_at(&dir, &name).ok().filter(|stat| {

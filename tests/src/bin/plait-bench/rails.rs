@@ -58,8 +58,9 @@ fn merge(megabits: &[u32], records: usize) -> Duration {
 
     let carried = || (0..megabits.len()).map(|rail| hosts.carried(rail)).sum::<u64>();
     let (before, start) = (carried(), Instant::now());
-    for record in 0..records {
-        (0..2).for_each(|rank| (&files[rank]).write_all(&made[rank][record]).unwrap());
+    for (first, second) in made[0].iter().zip(&made[1]) {
+        (&files[0]).write_all(first).unwrap();
+        (&files[1]).write_all(second).unwrap();
     }
     files.iter().for_each(|file| file.sync_all().unwrap());
     let time = start.elapsed();

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::control::{self, Request};
 use crate::inspect::Inspect;
-use crate::{launch, locate, profile, run, show};
+use crate::{exec, launch, locate, profile, run, show};
 
 /// Append to one file from every node of a cluster
 #[derive(Parser)]
@@ -52,6 +52,12 @@ pub enum Command {
         mount: Mount,
         /// The command and its arguments
         #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Run a command whose appends go straight into the journal, without the kernel
+    Exec {
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
     /// Put a file's appends, or all of a mount's, on the backing's stable storage
@@ -172,6 +178,7 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
         Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
+        Command::Exec { command } => return exit(exec::exec(&command), run::FAILED),
         Command::Mount { mpi: true, .. } => Err(launch::become_program("plait-mpi")),
         Command::Mount { foreground: false, .. } => launch::detached().map(drop),
         Command::Mount { .. } | Command::Recover { .. } | Command::Gc { .. } => {

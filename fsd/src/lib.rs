@@ -6,6 +6,7 @@
 
 pub mod cli;
 pub mod control;
+mod exec;
 mod inspect;
 pub mod launch;
 pub mod locate;

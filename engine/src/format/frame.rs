@@ -18,6 +18,15 @@ pub struct Frame {
     pub writers: Vec<RankId>,
 }
 
+impl Frame {
+    /// All that this epoch adds to the index, in order.
+    pub fn entries(&self) -> impl Iterator<Item = Block> {
+        let ranges =
+            if let Work::AppendRanges { entries, .. } = &self.work { &entries[..] } else { &[] };
+        ranges.iter().copied().chain(self.index)
+    }
+}
+
 impl Enveloped for Frame {
     const MAGIC: [u8; 4] = *b"PLFR";
     const NAME: &str = "frame";
@@ -125,6 +134,21 @@ pub enum Work {
     Move {
         old: Pin,
     },
+    /// An append that mergers staged, with an index entry for each one's range.
+    AppendRanges {
+        blocks: Vec<Block>,
+        entries: Vec<Block>,
+    },
+}
+
+impl Work {
+    /// The blocks of an append of either kind.
+    pub fn appended(&self) -> Option<&[Block]> {
+        match self {
+            Self::Append(blocks) | Self::AppendRanges { blocks, .. } => Some(blocks),
+            _ => None,
+        }
+    }
 }
 
 /// Staged bytes and their place in the main file or the index.

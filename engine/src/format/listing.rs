@@ -3,12 +3,14 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::frame::Pin;
 use crate::{Epoch, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
 /// so a rank that has missed a decision cannot make one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     pub id: FileId,
     pub epoch: Epoch,
@@ -19,7 +21,7 @@ pub struct Head {
     pub phase: Phase,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// The epoch's work may be unfinished. The main file is whole up to `written`.
     Writing { written: u64 },

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::calls::{is_silence, unexpected};
 use super::holds::Hold;
-use super::message::{BlockPlan, File, Reply, Request, Slice, Ticket};
+use super::message::{BlockPlan, File, Leg, Reply, Request, Slice, Ticket};
 use super::stage::Zone;
 use super::{Core, MAX_BLOCK};
 use crate::backing::Op;
@@ -20,9 +20,20 @@ use crate::{Epoch, Error, RankId, Result, StreamId};
 /// Blocks written to the main file with one sync.
 const BLOCKS_PER_WRITE: usize = 4;
 
-enum Failure {
+pub enum Failure {
     Silent(RankId),
     Other(Error),
+}
+
+impl Failure {
+    /// For any outcome of a call to `holder` but the expected one.
+    pub fn of(holder: RankId, outcome: Result<Reply>) -> Self {
+        match outcome {
+            Ok(reply) => Self::Other(unexpected(&reply)),
+            Err(error) if is_silence(&error) => Self::Silent(holder),
+            Err(error) => Self::Other(error),
+        }
+    }
 }
 
 impl From<Error> for Failure {
@@ -49,16 +60,29 @@ impl Core {
         epoch: Epoch,
         plans: Vec<BlockPlan>,
     ) -> Result<Reply> {
+        let stage = async |hold: &Hold| {
+            let staged =
+                join_all(plans.iter().map(|plan| self.stage_block(hold, plan, None))).await;
+            let blocks = staged.into_iter().collect::<Result<Vec<_>, _>>()?;
+            hold.blocks.replace(blocks.clone());
+            Ok(Reply::Staged { ticket: hold.ticket, blocks })
+        };
+        self.staging(file, epoch, stage).await
+    }
+
+    /// Gives `stage` a hold, and frees what that keeps if it fails.
+    pub(super) async fn staging(
+        self: &Rc<Self>,
+        file: File,
+        epoch: Epoch,
+        stage: impl AsyncFnOnce(&Hold) -> Result<Reply, Failure>,
+    ) -> Result<Reply> {
         if self.leaving.get() && !self.desks.borrow().contains_key(&file.key) {
             return Err(Error::new(Errno::AGAIN, "the aggregator is shutting down"));
         }
         let hold = self.hold(file, epoch, epoch);
-        let staged = join_all(plans.iter().map(|plan| self.stage_block(&hold, plan))).await;
-        match staged.into_iter().collect::<Result<Vec<_>, _>>() {
-            Ok(blocks) => {
-                hold.blocks.replace(blocks.clone());
-                Ok(Reply::Staged { ticket: hold.ticket, blocks })
-            }
+        match stage(&hold).await {
+            Ok(reply) => Ok(reply),
             Err(failure) => {
                 self.discard(&hold);
                 drop(hold);
@@ -71,16 +95,21 @@ impl Core {
         }
     }
 
-    async fn stage_block(self: &Rc<Self>, hold: &Hold, plan: &BlockPlan) -> Result<Block, Failure> {
+    /// With `relayed_for`, the bytes may come through a tree, which leaves that owner out.
+    pub(super) async fn stage_block(
+        self: &Rc<Self>,
+        hold: &Hold,
+        plan: &BlockPlan,
+        relayed_for: Option<RankId>,
+    ) -> Result<Block, Failure> {
         let len: u64 = plan.sources.iter().map(|slice| u64::from(slice.len)).sum();
         if len > MAX_BLOCK {
             return Err(malformed().into());
         }
         let _memory = self.buffers.acquire(len).await;
         let started = self.now();
-        let fetched = join_all(plan.sources.iter().map(|slice| self.fetch(slice))).await;
-        let bytes = interleave(fetched.into_iter().collect::<Result<_, _>>()?, &plan.runs)
-            .ok_or_else(malformed)?;
+        let fetched = self.fetch(&plan.sources, relayed_for).await?;
+        let bytes = interleave(fetched, &plan.runs).ok_or_else(malformed)?;
         self.count(started, |counters, ns| {
             counters.exchanged_bytes += len;
             counters.exchange_ns += ns;
@@ -104,14 +133,25 @@ impl Core {
 
     async fn fetch(
         self: &Rc<Self>,
-        &Slice { holder, stream, from, len }: &Slice,
-    ) -> Result<Bytes, Failure> {
-        match self.call(holder, Request::Fetch { stream, from, len }).await {
-            Ok(Reply::Bytes(bytes)) if bytes.len() == len as usize => Ok(bytes),
-            Ok(reply) => Err(unexpected(&reply).into()),
-            Err(error) if is_silence(&error) => Err(Failure::Silent(holder)),
-            Err(error) => Err(error.into()),
-        }
+        slices: &[Slice],
+        relayed_for: Option<RankId>,
+    ) -> Result<Vec<Bytes>, Failure> {
+        let legs = slices.iter().map(|&Slice { holder, stream, from, len }| Leg {
+            to: holder,
+            request: Request::Fetch { stream, from, len },
+        });
+        let replies = match relayed_for {
+            None => join_all(legs.map(|leg| self.call(leg.to, leg.request))).await,
+            Some(owner) => {
+                let outcomes = self.call_all(legs.collect(), owner).await;
+                outcomes.into_iter().map(|outcome| outcome.map(|reached| reached.reply)).collect()
+            }
+        };
+        let fetched = slices.iter().zip(replies).map(|(slice, reply)| match reply {
+            Ok(Reply::Bytes(bytes)) if bytes.len() == slice.len as usize => Ok(bytes),
+            other => Err(Failure::of(slice.holder, other)),
+        });
+        fetched.collect()
     }
 
     /// Writes a share, once: when the owner has a reply, good or bad, no write of it can follow.

@@ -26,6 +26,11 @@ const POLLS_IF_DOUBTED: u32 = 2;
 const PATIENCE: u32 = 30;
 /// The same for a call to an owner, which may take many epochs.
 const OWNER_PATIENCE: u32 = 300;
+/// A rank that keeps saying that it never got a request cannot decode it.
+const MAX_UNKNOWN: u32 = 6;
+/// How long the error of a relayed clock stands for those that follow, and how long it is shown.
+const RELAYED_ERROR_KEPT: Duration = Duration::from_secs(10);
+const RELAYED_ERROR_SHOWN: Duration = Duration::from_secs(600);
 const MAX_PROBE_GAP: Duration = Duration::from_secs(16);
 /// Requests past this many are ignored, and their callers send them again.
 const MAX_SERVING: usize = 1 << 16;
@@ -36,6 +41,13 @@ const MAX_PEERS: usize = 1 << 16;
 pub const GOOD_CLOCK: Duration = Duration::from_micros(200);
 const CALIBRATION_GAP: Duration = Duration::from_millis(200);
 const CALIBRATION_PINGS: u32 = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    Full,
+    /// For a rank that the caller can go round. Its silence is not yet held against it.
+    Brief,
+}
 
 #[derive(Default)]
 pub struct Calls {
@@ -54,10 +66,14 @@ struct Peer {
     doubted: bool,
     /// Its card is gone: it is dead, and has nothing left to merge.
     departed: bool,
+    /// It runs a release from before the tree.
+    dated: bool,
     probing: bool,
     probe_gap: Duration,
     offset: Option<Offset>,
     calibrated: Option<Stamp>,
+    /// The worst recent error of the clocks that were reached through it, and when that was.
+    relayed_error: Option<(Duration, Stamp)>,
 }
 
 struct Pending {
@@ -65,6 +81,10 @@ struct Pending {
     /// A reply, or `Unknown`.
     response: Option<Body>,
     arrived: Rc<Signal>,
+}
+
+pub fn silence(rank: RankId) -> Error {
+    Error::new(Errno::HOSTUNREACH, format!("rank {rank:?} does not answer"))
 }
 
 pub fn is_silence(error: &Error) -> bool {
@@ -89,19 +109,32 @@ impl Core {
 
     /// Fails at once if `to` is suspected. A rank may call itself.
     pub(super) async fn call(self: &Rc<Self>, to: RankId, request: Request) -> Result<Reply> {
+        self.call_with(to, request, Wait::Full).await
+    }
+
+    pub(super) async fn call_with(
+        self: &Rc<Self>,
+        to: RankId,
+        request: Request,
+        wait: Wait,
+    ) -> Result<Reply> {
         if to == self.me {
             return self.clone().serve(to, request).await;
         }
         if !self.is_suspected(to) {
             let key = (to, self.runtime.serial());
-            let reply = self.await_reply(key, request).await;
+            let reply = self.await_reply(key, request, wait).await;
             self.calls.borrow_mut().pending.remove(&key);
             if let Some(reply) = reply {
                 return reply;
             }
+            if wait == Wait::Brief {
+                self.tell(to, Request::Ping);
+                return Err(silence(to));
+            }
         }
         self.suspect(to);
-        Err(Error::new(Errno::HOSTUNREACH, format!("rank {to:?} does not answer")))
+        Err(silence(to))
     }
 
     /// Calls without waiting for the reply.
@@ -113,6 +146,7 @@ impl Core {
         self: &Rc<Self>,
         key @ (to, call): (RankId, u64),
         request: Request,
+        wait: Wait,
     ) -> Option<Result<Reply>> {
         let arrived = Rc::new(Signal::default());
         self.calls
@@ -120,8 +154,9 @@ impl Core {
             .pending
             .insert(key, Pending { sent: self.now(), response: None, arrived: arrived.clone() });
         self.send(to, call, Body::Request(request.clone()));
-        let patience = if matches!(request, Request::Ask(..)) { OWNER_PATIENCE } else { PATIENCE };
-        let mut silent = 0;
+        let for_owner = matches!(request, Request::Ask(..) | Request::Petition(..));
+        let patience = if for_owner { OWNER_PATIENCE } else { PATIENCE };
+        let (mut silent, mut unknown) = (0, 0);
         for _ in 0..patience * POLLS_PER_DEADLINE {
             let responses = self.peer(to, |peer| peer.responses);
             self.runtime
@@ -129,10 +164,18 @@ impl Core {
                 .await;
             let response = self.calls.borrow_mut().pending.get_mut(&key)?.response.take();
             silent = if self.peer(to, |peer| peer.responses) == responses { silent + 1 } else { 0 };
-            let doubted = self.peer(to, |peer| peer.doubted);
+            let doubted = wait == Wait::Brief || self.peer(to, |peer| peer.doubted);
+            unknown += u32::from(matches!(response, Some(Body::Unknown)) && request.needs_tree());
             let enough = if doubted { POLLS_IF_DOUBTED } else { POLLS_PER_DEADLINE };
             match response {
                 Some(Body::Reply { reply, .. }) => return Some(reply),
+                Some(_) if wait == Wait::Brief && unknown >= POLLS_IF_DOUBTED => break,
+                Some(_) if unknown >= MAX_UNKNOWN => {
+                    self.peer(to, |peer| peer.dated = true);
+                    let message = format!("rank {to:?} seems to run an older plaitfs");
+                    tracing::warn!("{message}; files that it has open are merged without relays");
+                    return Some(Err(Error::new(Errno::AGAIN, message)));
+                }
                 Some(_) => self.send(to, call, Body::Request(request.clone())),
                 None if silent >= enough || self.is_suspected(to) => break,
                 None => self.send(to, call, Body::Poll),
@@ -162,6 +205,7 @@ impl Core {
         peer.doubted = false;
         match body {
             Body::Request(request) => {
+                peer.dated &= !request.needs_tree();
                 if serving.len() < MAX_SERVING && serving.insert(key) {
                     self.spawn(move |core| async move {
                         let reply = core.clone().serve(from, request).await;
@@ -192,7 +236,7 @@ impl Core {
     }
 
     /// Boxed, because serving a request may call this rank again.
-    fn serve(
+    pub(super) fn serve(
         self: Rc<Self>,
         from: RankId,
         request: Request,
@@ -203,8 +247,14 @@ impl Core {
                 Request::Ask(file, ask) => {
                     return self.serve_ask(from, file, ask).await.map(Reply::Answer);
                 }
-                Request::Cut(cut) => return Ok(self.serve_cut(cut).await),
-                Request::Notice(notice) => self.take_notice(&notice),
+                Request::Cut(cut) => {
+                    let (origins, quiet) = self.answer_cut(cut).await;
+                    return Ok(Reply::Cut { origins, quiet });
+                }
+                Request::Notice(notice) => {
+                    self.take_notice(&notice);
+                    self.set_relay(notice.file, None);
+                }
                 Request::Gone { file, discard } => self.take_gone(file, discard),
                 Request::Stage { file, epoch, blocks } => {
                     return self.serve_stage(file, epoch, blocks).await;
@@ -214,6 +264,18 @@ impl Core {
                     self.holds.release(ticket.file, |hold| hold.ticket == ticket)
                 }
                 Request::Fetch { stream, from, len } => return self.serve_fetch(stream, from, len),
+                Request::Relay { root, depth, legs } => {
+                    return Ok(self.serve_relay(from, root, depth, legs).await);
+                }
+                Request::Petition(file, ask) => return Ok(self.serve_petition(file, ask).await),
+                Request::Survey(cut) => return Ok(self.serve_survey(cut).await),
+                Request::Merge(assignment) => {
+                    return Box::pin(self.serve_merge(from, *assignment)).await;
+                }
+                Request::WriteEntry(file, head, entry) => {
+                    self.write_entry(file, head, entry).await?
+                }
+                Request::Describe(key, window) => return self.serve_describe(key, window),
             }
             Ok(Reply::Done)
         }
@@ -222,6 +284,14 @@ impl Core {
 
     pub(super) fn is_suspected(&self, rank: RankId) -> bool {
         self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.suspected)
+    }
+
+    pub(super) fn is_in_doubt(&self, rank: RankId) -> bool {
+        self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.suspected || peer.doubted)
+    }
+
+    pub(super) fn is_dated(&self, rank: RankId) -> bool {
+        self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.dated)
     }
 
     pub(super) fn has_departed(&self, rank: RankId) -> bool {
@@ -287,12 +357,20 @@ impl Core {
 
     /// The offset of a rank's clock, measured afresh if need be. None if the rank does not answer.
     pub(super) async fn calibrate(self: &Rc<Self>, rank: RankId) -> Option<Offset> {
+        self.calibrate_with(rank, Wait::Full).await
+    }
+
+    pub(super) async fn calibrate_with(
+        self: &Rc<Self>,
+        rank: RankId,
+        wait: Wait,
+    ) -> Option<Offset> {
         let good = || self.offset(rank).is_some_and(|offset| offset.error() <= GOOD_CLOCK);
         let recent = |at: Stamp| self.now().since(at) < CALIBRATION_GAP;
         if !good() && !self.peer(rank, |peer| peer.calibrated.is_some_and(recent)) {
             let started = self.now();
             for ping in 0..CALIBRATION_PINGS {
-                self.call(rank, Request::Ping).await.ok()?;
+                self.call_with(rank, Request::Ping, wait).await.ok()?;
                 // One slow ping may only mean that the rank was suspended.
                 if good() || (ping > 0 && self.now().since(started) > CALIBRATION_GAP) {
                     break;
@@ -303,13 +381,28 @@ impl Core {
         self.offset(rank)
     }
 
+    /// Stamps that came through `relay` were converted with this error, which the status must show.
+    pub(super) fn note_relayed_error(&self, relay: RankId, error: Duration) {
+        let now = self.now();
+        let stands =
+            |(worst, at): (Duration, Stamp)| worst > error && now.since(at) < RELAYED_ERROR_KEPT;
+        self.peer(relay, |peer| {
+            peer.relayed_error =
+                peer.relayed_error.filter(|old| stands(*old)).or(Some((error, now)))
+        });
+    }
+
     pub(super) fn peer_status(&self) -> Vec<PeerStatus> {
         let calls = self.calls.borrow();
         let present = calls.peers.iter().filter(|(rank, peer)| !peer.departed && **rank != self.me);
         let status = |(rank, peer): (&RankId, &Peer)| PeerStatus {
             rank: *rank,
             reachable: !peer.suspected,
-            clock_error: peer.offset.map(|offset| offset.aged(self.now()).error()),
+            clock_error: peer.offset.map(|offset| offset.aged(self.now()).error()).max(
+                peer.relayed_error
+                    .filter(|(_, at)| self.now().since(*at) < RELAYED_ERROR_SHOWN)
+                    .map(|(error, _)| error),
+            ),
         };
         present.map(status).collect()
     }

@@ -5,13 +5,15 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Stamp;
 
 /// Bounds widen by one part in this many of the time that passes: 100 ppm, twice a common crystal's error.
 const DRIFT: i64 = 10_000;
 
 /// The peer's clock minus ours lies between `low` and `high`, as of `at`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offset {
     low: i64,
     high: i64,
@@ -27,6 +29,26 @@ impl Offset {
             at: sent,
         }
         .aged(received)
+    }
+
+    pub fn exactly(ahead: i64) -> Self {
+        Self { low: ahead, high: ahead, at: Stamp::default() }
+    }
+
+    /// The offset of a third clock, which the peer measured as `next` some time after `asked`.
+    pub fn then(self, next: Self, asked: Stamp) -> Self {
+        if_planted!(ForgetClockError, return Self::exactly(self.ahead() + next.ahead()));
+        let next = Self { at: asked, ..next }.aged(self.at);
+        Self {
+            low: self.low.saturating_add(next.low),
+            high: self.high.saturating_add(next.high),
+            at: self.at,
+        }
+    }
+
+    /// The best guess at the offset.
+    pub fn ahead(self) -> i64 {
+        self.low.midpoint(self.high)
     }
 
     pub fn aged(self, now: Stamp) -> Self {
@@ -47,7 +69,7 @@ impl Offset {
     }
 
     pub fn to_ours(self, theirs: Stamp) -> Stamp {
-        theirs.shifted(self.low.midpoint(self.high).saturating_neg())
+        theirs.shifted(self.ahead().saturating_neg())
     }
 
     /// The least, and the greatest, that the peer's clock can have read when ours read `ours`.
@@ -78,6 +100,12 @@ mod tests {
         let offset = call(0, 1, 1, 0).refined(call(100, 50, 50, HOURS));
         assert_eq!(offset.to_ours(Stamp(HOURS)), Stamp(0));
         assert_eq!(offset.error(), Duration::from_nanos(50));
+    }
+
+    #[test]
+    fn errors_add_up_along_relays() {
+        let offset = call(0, 10, 10, HOURS).then(call(0, 30, 30, -2 * HOURS), Stamp(0));
+        assert_eq!((offset.ahead(), offset.error()), (-HOURS, Duration::from_nanos(40)));
     }
 
     #[test]

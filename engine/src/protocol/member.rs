@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::message::{Ask, File, Notice, Purpose};
+use super::petition::Branch;
 use super::runtime::{Semaphore, Signal, backoff};
 use super::{Action, Core};
 use crate::format::frame::Moment;
@@ -41,6 +42,7 @@ pub struct Membership {
     pub saved: Cell<Option<(Moment, u64)>>,
     pub saving: Semaphore,
     pub changed: Signal,
+    pub branch: Branch,
 }
 
 impl Membership {
@@ -65,6 +67,7 @@ impl Core {
             saved: Cell::new(None),
             saving: Semaphore::new(1),
             changed: Signal::default(),
+            branch: Branch::default(),
         });
         self.members.borrow_mut().insert((member.info.key, member.info.id), member.clone());
         self.runtime.act(Action::Membership { key: member.info.key, joined: true });
@@ -237,6 +240,8 @@ impl Core {
                 if (hasty || now >= since + settings.linger) && self.journal.retire(stream) {
                     // The next cut finds the stream closed. If this one fails, a later one will.
                     if !matches!(status, Status::Gone { .. }) {
+                        // No notice would tell this rank how a petition went.
+                        member.branch.relay.set(None);
                         let _ = self.ask(member.file(), Ask::Merge { urgent: hasty }).await;
                     }
                     break;

@@ -3,13 +3,22 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::clock::Offset;
 use crate::format::frame::{Block, Moment, Pin};
+use crate::format::listing::Head;
 use crate::journal::RecordInfo;
 use crate::{Epoch, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 /// The variant is the protocol's version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Message(pub(super) Versioned);
+
+impl Message {
+    /// Whether a release from before the tree fails to decode this, and so drops it.
+    pub fn needs_tree(&self) -> bool {
+        matches!(&self.0, Versioned::V1 { body: Body::Request(request), .. } if request.needs_tree())
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Versioned {
@@ -64,6 +73,46 @@ pub enum Request {
         from: u64,
         len: u32,
     },
+    /// From `root`, through any relays before this one: serve your own legs, and pass the others on.
+    Relay {
+        root: RankId,
+        depth: u32,
+        legs: Vec<Leg>,
+    },
+    /// From a member to its relay: ask the owner this.
+    Petition(File, Ask),
+    /// A cut that is answered with digests.
+    Survey(Cut),
+    /// From an owner to a merger: stage a range; or write its entry to the index.
+    Merge(Box<Assignment>),
+    WriteEntry(File, Head, Block),
+    /// From a merger to the holder of a stream.
+    Describe(FileKey, Window),
+}
+
+impl Request {
+    pub fn needs_tree(&self) -> bool {
+        matches!(
+            self,
+            Self::Relay { .. }
+                | Self::Petition(..)
+                | Self::Survey(_)
+                | Self::Merge(_)
+                | Self::WriteEntry(..)
+                | Self::Describe(..)
+        )
+    }
+
+    /// The times that each relay must put on the next one's clock.
+    pub fn times(&mut self) -> Vec<&mut Stamp> {
+        match self {
+            Self::Survey(cut) => vec![&mut cut.until],
+            Self::Relay { legs, .. } => {
+                legs.iter_mut().flat_map(|leg| leg.request.times()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,6 +131,18 @@ pub enum Reply {
     /// The aggregator could not reach this holder.
     Unfetched(RankId),
     Bytes(Bytes),
+    /// Lacks the legs of ranks that were not reached.
+    Relayed(Vec<Relayed>),
+    /// The epoch that met a petition, if one did.
+    Granted(Option<Epoch>),
+    /// `until` is the cut's time as it arrived. The origins have no records.
+    Surveyed {
+        until: Stamp,
+        origins: Vec<(Described, Digest)>,
+        quiet: bool,
+    },
+    Merged(Box<Merged>),
+    Described(Described),
 }
 
 /// Names what an aggregator has staged.
@@ -199,4 +260,80 @@ pub struct Slice {
     pub stream: StreamId,
     pub from: u64,
     pub len: u32,
+}
+
+/// One of the calls that are relayed together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leg {
+    pub to: RankId,
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relayed {
+    /// A position in the request's legs.
+    pub leg: u32,
+    /// With the offset of the replying rank's clock from the relay's.
+    pub outcome: Result<(Offset, Reply)>,
+}
+
+/// All that an owner learns of a stream's records, when mergers are to merge them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Digest {
+    pub records: u64,
+    pub bytes: u64,
+    pub first: Stamp,
+    pub last: Stamp,
+}
+
+/// One range of an epoch's time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub file: File,
+    pub epoch: Epoch,
+    /// Where the range would start in the file, if its sources had nothing before it.
+    pub offset: u64,
+    /// What turns the owner's stamps into wall time.
+    pub wall_offset: i64,
+    pub max_bytes: u64,
+    pub max_records: u64,
+    pub sources: Vec<Source>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub holder: RankId,
+    pub window: Window,
+    /// The holder's clock minus the owner's, in nanoseconds.
+    pub ahead: i64,
+    pub late_before: Stamp,
+}
+
+/// Of the records between two positions, those between two times on their holder's clock.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Window {
+    pub stream: StreamId,
+    pub from: u64,
+    pub to: u64,
+    pub after: Option<Stamp>,
+    pub until: Stamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Merged {
+    /// For each source: the position and length of what was taken.
+    pub spans: Vec<(u64, u64)>,
+    pub newest: Stamp,
+    /// The time of the oldest record that a limit left out.
+    pub left_out: Option<Stamp>,
+    /// None if the range has no records.
+    pub share: Option<Share>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub ticket: Ticket,
+    pub blocks: Vec<Block>,
+    /// The range's index entry. The owner chooses its offset.
+    pub entry: Block,
 }

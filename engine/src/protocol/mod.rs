@@ -24,17 +24,21 @@ mod commands;
 mod fixtures;
 mod holds;
 mod member;
+mod merger;
 mod message;
 mod origin;
 mod owner;
+mod petition;
 mod plan;
 #[cfg(feature = "planted-bugs")]
 pub mod planted;
+mod ranges;
 mod route;
 mod runtime;
 mod stage;
 mod states;
 mod status;
+mod tree;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -48,6 +52,7 @@ pub use self::commands::{Command, Edit, Outcome};
 pub use self::message::Message;
 use self::runtime::{Runtime, Semaphore, Signal};
 pub use self::status::{Counters, PeerStatus, Status};
+pub use self::tree::Tree;
 use crate::backing::{Op, Output};
 use crate::journal::{Host, Journal};
 use crate::{FileKey, RankId, Result, Stamp, StreamId};
@@ -146,6 +151,7 @@ struct Core {
     me: RankId,
     host: Host,
     settings: Settings,
+    tree: Cell<Tree>,
     journal: Arc<Journal>,
     runtime: Runtime,
     calls: RefCell<calls::Calls>,
@@ -174,6 +180,7 @@ impl Rank {
             me,
             host: journal.host(),
             settings,
+            tree: Cell::default(),
             journal,
             runtime: Runtime::new(tasks.spawner(), seed),
             calls: RefCell::default(),
@@ -190,6 +197,12 @@ impl Rank {
             status: RefCell::default(),
         };
         Self { tasks, core: Rc::new(core) }
+    }
+
+    /// Ranks need not agree on this.
+    pub fn with_tree(self, tree: Tree) -> Self {
+        self.core.tree.set(tree);
+        self
     }
 
     /// `now` must be read after the event happened, on the clock that stamps the journal's records.

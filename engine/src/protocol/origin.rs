@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::member::{Membership, Status};
-use super::message::{Cut, CutStream, Described, Reply, Standing};
+use super::message::{Cut, CutStream, Described, Standing};
 use super::{Core, MAX_BLOCK};
 use crate::backing::Op;
 use crate::format::frame::Moment;
@@ -12,7 +12,8 @@ use crate::{Error, Result, Stamp};
 
 impl Core {
     /// A stream that cannot be described now is left out, like that of a rank that did not answer.
-    pub(super) async fn serve_cut(self: &Rc<Self>, cut: Cut) -> Reply {
+    /// Also gives the answer to the fence.
+    pub(super) async fn answer_cut(self: &Rc<Self>, cut: Cut) -> (Vec<Described>, bool) {
         let quiet = cut.fence.is_none_or(|epoch| self.holds.fence(cut.file, epoch));
         let mut origins = Vec::new();
         for stream in &cut.streams {
@@ -21,7 +22,7 @@ impl Core {
                 Err(error) => self.report(&error),
             }
         }
-        Reply::Cut { origins, quiet }
+        (origins, quiet)
     }
 
     async fn describe(
@@ -42,6 +43,7 @@ impl Core {
             member.file() == cut.file && !matches!(member.status.get(), Status::Gone { .. })
         };
         let Some(member) = member.filter(live) else { return Ok(described) };
+        member.branch.cuts.update(|count| count + 1);
         if cut.terms.hurry && self.journal.retire(stream) {
             member.changed.raise();
             return Ok(described);

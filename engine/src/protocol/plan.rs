@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::clock::Offset;
-use super::message::{BlockPlan, Described, Slice};
+use super::message::{BlockPlan, Described, Digest, Slice};
 use crate::format::index::{Author, Batch, BatchBuilder, Origin};
 use crate::{Epoch, RankId, Stamp};
 
@@ -15,6 +15,15 @@ pub struct Input {
     /// Records from before this time, on the owner's clock, are late.
     pub late_before: Stamp,
     pub described: Described,
+    /// In place of the records, if mergers are to merge them; with the cut's time on the holder's clock.
+    pub digest: Option<(Digest, Stamp)>,
+}
+
+impl Input {
+    pub fn described_len(&self) -> u64 {
+        let of_records = || self.described.records.iter().map(|record| record.len).sum();
+        self.digest.map_or_else(of_records, |(digest, _)| digest.bytes)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -177,7 +186,7 @@ mod tests {
             more: more.map(|time| Stamp(time + ahead)),
         };
         let offset = Offset::measure(Stamp(0), Stamp(ahead), Stamp(0));
-        Input { holder: RankId(rank), offset, late_before: Stamp::MIN, described }
+        Input { holder: RankId(rank), offset, late_before: Stamp::MIN, described, digest: None }
     }
 
     #[test]

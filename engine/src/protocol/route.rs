@@ -22,7 +22,10 @@ impl Core {
     /// Gives false if the file's state is gone, or has no place for the request.
     pub(super) async fn ask(self: &Rc<Self>, file: File, ask: Ask) -> Result<bool> {
         // Boxed, so that the idle task of each of many files does not carry room for it.
-        Box::pin(self.route(file, Job::Ask(ask), None)).await
+        let asking = async {
+            Ok(self.petition(file, ask).await || self.route(file, Job::Ask(ask), None).await?)
+        };
+        Box::pin(asking).await
     }
 
     /// `anchor` lets a job take up a file that is at rest with no pin.

@@ -39,7 +39,7 @@ pub struct Counters {
 pub struct PeerStatus {
     pub rank: RankId,
     pub reachable: bool,
-    /// How far the conversion of its stamps may be out, if it has been measured.
+    /// How far the conversion of its stamps, or of any that it relays, may be out, if that was measured.
     pub clock_error: Option<Duration>,
 }
 

@@ -5,7 +5,7 @@ use plaitfs_engine::format::index::Entry;
 use plaitfs_engine::format::layout::{LOST, Name, PEERS, STAGE, TEMP};
 use plaitfs_engine::format::listing::{Item, Phase};
 
-use crate::ledger::{Edit, File};
+use crate::ledger::{Edit, File, Record};
 use crate::scenario::Climate;
 use crate::server::TOP;
 use crate::world::{Time, World};
@@ -90,12 +90,14 @@ impl World {
     fn audit_order(&self, indexed: &[Indexed]) {
         let (mut newest, slack) = (Time::MIN, self.ledger.slack());
         for Indexed { number, late, .. } in indexed {
-            let at = self.ledger.records[*number].at;
+            let Record { at, node, .. } = self.ledger.records[*number];
             assert!(
                 *late || newest <= at + slack,
                 "record {number} is out of time order, and not late"
             );
-            assert!(!late || self.scenario.climate != Climate::Calm, "record {number} is late");
+            let excused =
+                self.scenario.climate == Climate::Stormy || self.ledger.victim == Some(node);
+            assert!(!late || excused, "record {number} is late");
             newest = if *late { newest } else { newest.max(at) };
         }
     }

@@ -4,7 +4,6 @@ use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::channel::oneshot::{self, Canceled};
 use futures::executor::LocalSpawner;
@@ -12,7 +11,7 @@ use futures::future::RemoteHandle;
 use futures::task::LocalSpawnExt;
 use plaitfs_engine::format::layout::PEERS;
 use plaitfs_engine::journal::{HeapStorage, Host, Journal, Memory};
-use plaitfs_engine::protocol::{Command, Event, Outcome, Rank};
+use plaitfs_engine::protocol::{Command, Event, Outcome, Rank, Tree};
 use plaitfs_engine::{RankId, Stamp};
 
 use crate::scenario::Climate;
@@ -57,9 +56,10 @@ impl World {
     }
 
     fn launch(&mut self, node: usize) -> usize {
-        // The leading digits, which traces show, are the node and the incarnation.
+        // The leading digits, which traces show, are the node and the incarnation. The last are the incarnation too.
         let number = self.daemons.len();
-        let id = RankId(((node as u128 + 10) << 124) | (number as u128) << 116 | 1);
+        let id =
+            RankId((node as u128 % 6 + 10) << 124 | (number as u128 % 256) << 116 | number as u128);
         trace!(self, "node {node} STARTS as {id:?}");
         self.server.create((self.server.top(PEERS), &id.to_string())).unwrap();
         let wall_offset = self.rng.i64(-3600 * SECOND..3600 * SECOND) * i64::from(node == 0);
@@ -71,16 +71,19 @@ impl World {
         let (journal, damage) =
             Journal::open(Box::new(HeapStorage), geometry, segments, rank).unwrap();
         assert_eq!(damage, [], "a kill damaged the journal");
-        let (journal, woken) = (Arc::new(journal), Arc::new(AtomicBool::new(false)));
-        let flag = woken.clone();
-        journal.set_waker(move || flag.store(true, Ordering::Relaxed));
+        let (journal, woken) = (Arc::new(journal), self.woken.clone());
+        journal.set_waker(move || _ = woken.lock().insert(number));
+        let mut tree = self.scenario.tree;
+        if self.scenario.dated == Some(node) {
+            tree = Tree { threshold: usize::MAX, ..tree };
+        }
         let rank = Rank::new(id, self.scenario.settings.clone(), journal.clone(), self.rng.u64(..));
         self.daemons.push(Daemon {
             id,
             node,
-            rank: Some(rank),
+            rank: Some(rank.with_tree(tree)),
             journal,
-            woken,
+            traffic: Default::default(),
             commands: BTreeMap::new(),
             timeout: None,
             stopped_cleanly: false,

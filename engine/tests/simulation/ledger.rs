@@ -1,6 +1,8 @@
 //! What users were told, and what a mount would have shown after each change to the backing. The
 //! promises are checked against these as the run goes; a broken one panics.
 
+use std::collections::BTreeMap;
+
 use plaitfs_engine::format::layout::LOST;
 use plaitfs_engine::protocol::Status;
 
@@ -51,6 +53,8 @@ pub struct File {
     pub records: Vec<(usize, usize)>,
     pub edits: Vec<Edit>,
     shrinkings: usize,
+    /// The last record of each node that has appeared.
+    latest: BTreeMap<usize, usize>,
 }
 
 impl File {
@@ -203,13 +207,8 @@ impl Ledger {
         };
         let record = &self.records[number];
         assert!(record.shown.is_none(), "record {number} was merged twice");
-        let overtook = |other: &Record| {
-            (other.file, other.node) == (file, record.node) && other.shown.is_some()
-        };
-        assert!(
-            !self.records[number..].iter().any(overtook),
-            "record {number} lost its rank's order"
-        );
+        let before = self.files[file].latest.insert(record.node, number);
+        assert!(before < Some(number), "record {number} lost its rank's order");
         let outlived = |cut: &Edit| record.at + self.slack() < cut.began && cut.ended < now;
         assert!(!self.files[file].cuts().any(outlived), "record {number} outlived a truncation");
         self.files[file].records.push((offset, number));

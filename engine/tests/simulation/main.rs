@@ -10,6 +10,7 @@ mod deleted_index;
 mod faults;
 mod ledger;
 mod run;
+mod scale;
 mod scenario;
 mod server;
 mod user;
@@ -119,6 +120,21 @@ fn forgetting_a_missed_truncation_is_caught() {
 #[test]
 fn replaying_a_journal_from_its_start_is_caught() {
     assert_bug_caught(Bug::ForgetMark, &["merged twice"]);
+}
+
+#[test]
+fn leaving_out_the_ranks_behind_a_dead_relay_is_caught() {
+    assert_bug_caught(Bug::TrustRelays, &["is late"]);
+}
+
+#[test]
+fn hiding_the_clock_error_of_relays_is_caught() {
+    assert_bug_caught(Bug::ForgetClockError, &["out of time order", "a reader missed"]);
+}
+
+#[test]
+fn answering_a_petition_with_an_older_cut_is_caught() {
+    assert_bug_caught(Bug::StalePetition, &["a reader missed"]);
 }
 
 #[test]

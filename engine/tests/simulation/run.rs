@@ -17,21 +17,22 @@ use crate::world::{MILLI, SECOND, Time, World};
 
 /// A run that has not ended by then is stuck.
 const TIME_LIMIT: Time = 200 * SECOND;
-const STEP_LIMIT: u32 = 2_000_000;
+const STEPS_PER_NODE: usize = 500_000;
 
 /// Long enough for every rank that was given up on to have been pinged again.
 const REACQUAINTANCE: Time = 20 * SECOND;
 
 /// Gives a digest of all that happened. Panics if a promise is broken.
 pub fn run(seed: u64, adjust: impl FnOnce(&mut Scenario)) -> u64 {
-    run_story(seed, adjust, story)
+    run_story(seed, adjust, story).1
 }
 
-pub fn run_story<F: Future<Output = ()> + 'static>(
+/// Gives the story's result, and the digest.
+pub fn run_story<T: 'static, F: Future<Output = T> + 'static>(
     seed: u64,
     adjust: impl FnOnce(&mut Scenario),
-    story: fn(Sim) -> F,
-) -> u64 {
+    story: impl FnOnce(Sim) -> F,
+) -> (T, u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut scenario = Scenario::draw(&mut rng);
     adjust(&mut scenario);
@@ -42,18 +43,19 @@ pub fn run_story<F: Future<Output = ()> + 'static>(
     let shared = Rc::new(RefCell::new(World::new(scenario, rng)));
     let sim = Sim { shared, spawner: tasks.spawner() };
     let mut ended = sim.spawn(story(sim.clone()));
-    for steps in 0.. {
+    let mut steps = 0..STEPS_PER_NODE * sim.world().nodes.len().max(4);
+    let result = loop {
         tasks.run_until_stalled();
-        if (&mut ended).now_or_never().is_some() {
-            break;
+        if let Some(result) = (&mut ended).now_or_never() {
+            break result;
         }
         let mut world = sim.world();
-        assert!(world.now < TIME_LIMIT && steps < STEP_LIMIT, "the system does not recover");
+        assert!(world.now < TIME_LIMIT && steps.next().is_some(), "the system does not recover");
         world.step();
-    }
+    };
     let world = &mut *sim.world();
     world.ledger.files.iter().for_each(|file| file.shown.hash(&mut world.digest));
-    world.digest.finish()
+    (result, world.digest.finish())
 }
 
 async fn story(sim: Sim) {

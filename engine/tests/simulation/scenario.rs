@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use plaitfs_engine::journal::Geometry;
-use plaitfs_engine::protocol::Settings;
+use plaitfs_engine::protocol::{Settings, Tree};
 
 use crate::client::Cache;
 use crate::world::{MICRO, MILLI, SECOND, Time};
@@ -43,6 +43,9 @@ pub struct Scenario {
     pub nodes: usize,
     pub files: usize,
     pub settings: Settings,
+    pub tree: Tree,
+    /// A node whose release is from before the tree.
+    pub dated: Option<usize>,
     pub geometry: Geometry,
     pub net_latency: Time,
     pub disk_latency: Time,
@@ -55,6 +58,8 @@ pub struct Scenario {
     pub unmount: f64,
     pub through: Option<Cache>,
     pub trace: bool,
+    /// Whether to count each daemon's traffic.
+    pub metered: bool,
 }
 
 /// Most runs lack most kinds of trouble, so that one kind does not hide what another would show.
@@ -102,13 +107,22 @@ impl Scenario {
             epoch_records: rng.usize(3..40),
             block: rng.u64(40..400),
         };
+        // Half of the runs relay, with a tree so narrow that a few ranks make it deep.
+        let (nodes, tree) = match rng.bool() {
+            true => {
+                (rng.usize(3..=6), Tree { threshold: rng.usize(0..3), fanout: rng.usize(1..=2) })
+            }
+            false => (rng.usize(2..=4), Tree::default()),
+        };
         let duration = rng.i64(2 * SECOND..12 * SECOND);
         Self {
             climate,
             rates,
-            nodes: rng.usize(2..=4),
+            nodes,
             files: rng.usize(1..=2),
             settings,
+            tree,
+            dated: (rng.u8(0..12) == 0).then(|| rng.usize(..nodes)),
             geometry: Geometry {
                 segment_len: 1024 << rng.u32(0..2),
                 max_segments: rng.usize(3..7),
@@ -122,6 +136,7 @@ impl Scenario {
             unmount: sometimes(rng, 0.3),
             through: None,
             trace: false,
+            metered: false,
         }
     }
 }

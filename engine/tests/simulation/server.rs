@@ -82,9 +82,11 @@ impl Server {
 
     /// Makes a file or a directory, under the lowest inode number that is free.
     pub fn create(&mut self, place: Place) -> Result<Handle> {
-        let alive = self.inodes.iter().filter(|inode| inode.is_alive());
-        let used: Vec<u64> = alive.map(|inode| inode.number).collect();
-        let number = (0..).find(|number| !used.contains(number)).unwrap();
+        let mut used = vec![false; self.inodes.len() + 1];
+        for inode in self.inodes.iter().filter(|inode| inode.is_alive()) {
+            used[inode.number as usize] = true;
+        }
+        let number = used.iter().position(|used| !used).unwrap() as u64;
         self.inodes.push(Inode { number, ..Inode::default() });
         self.enter(self.inodes.len() - 1, place).map(|()| self.inodes.len() - 1)
     }

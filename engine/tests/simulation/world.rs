@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::channel::oneshot;
+use parking_lot::Mutex;
 use plaitfs_engine::backing::{Op, Output};
 use plaitfs_engine::journal::Journal;
 use plaitfs_engine::protocol::{Action, Event, Message, Outcome, Rank};
@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::client::{Client, Resolved};
 use crate::ledger::Ledger;
+use crate::scale::Traffic;
 use crate::scenario::{Rates, Scenario};
 use crate::server::Server;
 
@@ -51,7 +52,7 @@ pub struct Daemon {
     /// None once it has ended.
     pub rank: Option<Rank>,
     pub journal: Arc<Journal>,
-    pub woken: Arc<AtomicBool>,
+    pub traffic: Traffic,
     pub commands: BTreeMap<u64, oneshot::Sender<Result<Outcome>>>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
@@ -74,6 +75,8 @@ pub struct World {
     pub severed: BTreeSet<(usize, usize)>,
     pub nodes: Vec<Node>,
     pub daemons: Vec<Daemon>,
+    /// The daemons whose journals have called their wakers.
+    pub woken: Arc<Mutex<BTreeSet<usize>>>,
     pub server: Server,
     pub ledger: Ledger,
     /// Of all that has happened.
@@ -100,6 +103,7 @@ impl World {
             rates: Rates::default(),
             severed: BTreeSet::new(),
             daemons: Vec::new(),
+            woken: Arc::default(),
             server: Server::new(),
             ledger: Ledger::default(),
             digest: DefaultHasher::new(),
@@ -133,10 +137,9 @@ impl World {
     }
 
     pub fn step(&mut self) {
-        for daemon in 0..self.daemons.len() {
-            if self.daemons[daemon].woken.swap(false, Ordering::Relaxed) {
-                self.schedule(10 * MICRO, Some(daemon), Step::Event(Event::Journal));
-            }
+        let woken = std::mem::take(&mut *self.woken.lock());
+        for daemon in woken {
+            self.schedule(10 * MICRO, Some(daemon), Step::Event(Event::Journal));
         }
         let ((due, _), (daemon, step)) = self.queue.pop_first().expect("everything is stuck");
         self.now = due;
@@ -196,6 +199,11 @@ impl World {
             match action {
                 Action::Send { to, message } => self.send(daemon, to, message),
                 Action::Perform { id, op } => {
+                    let traffic = &mut self.daemons[daemon].traffic;
+                    traffic.operations += 1;
+                    if let Op::Write { extents, .. } = &op {
+                        traffic.written += extents.iter().map(|e| e.1.len() as u64).sum::<u64>();
+                    }
                     if matches!(op, Op::Rename { .. }) {
                         self.ledger.note_clocks(&rank.status());
                     }
@@ -221,9 +229,17 @@ impl World {
     }
 
     fn send(&mut self, from: usize, to: RankId, message: Message) {
-        let Some(to) = self.daemons.iter().position(|daemon| daemon.id == to) else { return };
+        let to = to.0 as u32 as usize;
+        if self.scenario.metered {
+            let bytes = postcard::experimental::serialized_size(&message).unwrap() as u64;
+            for end in [from, to] {
+                self.daemons[end].traffic.messages += 1;
+                self.daemons[end].traffic.bytes += bytes;
+            }
+        }
         let link = (self.daemons[from].node, self.daemons[to].node);
-        if self.severed.contains(&link) || self.chance(self.rates.lose) {
+        let undecodable = self.scenario.dated == Some(link.1) && message.needs_tree();
+        if undecodable || self.severed.contains(&link) || self.chance(self.rates.lose) {
             return;
         }
         for _ in 0..=u8::from(self.chance(self.rates.double)) {

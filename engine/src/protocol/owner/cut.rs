@@ -11,9 +11,10 @@ use crate::format::frame::Member;
 use crate::protocol::calls::GOOD_CLOCK;
 use crate::protocol::clock::Offset;
 use crate::protocol::message::{
-    Ask, Cut, CutStream, Described, Purpose, Reply, Request, Standing, Terms,
+    Ask, Cut, CutStream, Described, Digest, File, Leg, Purpose, Reply, Request, Standing, Terms,
 };
 use crate::protocol::plan::Input;
+use crate::protocol::tree::Reached;
 use crate::{Epoch, RankId, Stamp, StreamId};
 
 /// What one rank is asked.
@@ -23,9 +24,15 @@ struct Question {
     fence: Option<Epoch>,
 }
 
+impl Question {
+    fn cut(&self, file: File, until: Stamp, terms: Terms) -> Cut {
+        Cut { file, until, streams: self.streams.clone(), terms, fence: self.fence }
+    }
+}
+
 struct Response {
     offset: Offset,
-    origins: Vec<Described>,
+    origins: Vec<(Described, Option<(Digest, Stamp)>)>,
     quiet: bool,
 }
 
@@ -52,13 +59,18 @@ impl Owner {
         let known = state.members.len();
         let mut questions: BTreeMap<RankId, Question> = BTreeMap::new();
         let mut resumed = BTreeMap::new();
+        let mut holders: BTreeMap<StreamId, RankId> =
+            state.members.iter().map(|member| (member.stream, member.holder)).collect();
         for (stream, from) in wishes.joins {
             // A rank joins only if it answers, so a stray copy of an old request changes nothing.
             questions.entry(from).or_default();
-            match state.members.iter().find(|member| member.stream == stream) {
-                None if stream.rank == from => state.members.push(Member::new(stream)),
-                Some(member) if member.holder != from && !proposal.progress.removed => {
-                    core.suspect(member.holder);
+            match holders.get(&stream) {
+                None if stream.rank == from => {
+                    holders.insert(stream, from);
+                    state.members.push(Member::new(stream));
+                }
+                Some(&holder) if holder != from && !proposal.progress.removed => {
+                    core.suspect(holder);
                     resumed.insert(stream, from);
                 }
                 _ => {}
@@ -72,15 +84,9 @@ impl Owner {
             *fence = Some(writer.epoch).max(*fence);
         }
 
-        let asked = questions.into_iter().map(async |(rank, question)| {
-            let response = self.question(rank, question, now, terms).await;
-            if response.is_none() && wishes.settle {
-                core.check_card(rank).await;
-            }
-            response.map(|response| (rank, response))
-        });
-        let mut responses: BTreeMap<RankId, Response> =
-            join_all(asked).await.into_iter().flatten().collect();
+        let mut responses = self.question_all(&questions, now, terms).await;
+        let absent = questions.keys().filter(|rank| wishes.settle && !responses.contains_key(rank));
+        join_all(absent.map(|rank| core.check_card(*rank))).await;
 
         let quiet = |rank| {
             responses.get(&rank).is_some_and(|response| response.quiet) || core.has_departed(rank)
@@ -102,12 +108,14 @@ impl Owner {
                     Some((
                         *offset,
                         origins.swap_remove(
-                            origins.iter().position(|origin| origin.stream == member.stream)?,
+                            origins
+                                .iter()
+                                .position(|(origin, _)| origin.stream == member.stream)?,
                         ),
                     ))
                 },
             );
-            let Some((offset, described)) = answer else {
+            let Some((offset, (described, digest))) = answer else {
                 return count <= known && !core.has_departed(member.holder);
             };
             if described.standing == Standing::Closed {
@@ -121,7 +129,7 @@ impl Owner {
                 true if member.holder != member.stream.rank => Stamp::MAX,
                 true => self.newest.get(),
             };
-            inputs.push(Input { holder: member.holder, offset, late_before, described });
+            inputs.push(Input { holder: member.holder, offset, late_before, described, digest });
             true
         });
         inputs
@@ -143,10 +151,69 @@ impl Owner {
         wishes
     }
 
+    /// Gives the responses of the ranks that answered.
+    async fn question_all(
+        &self,
+        questions: &BTreeMap<RankId, Question>,
+        at: Stamp,
+        terms: Terms,
+    ) -> BTreeMap<RankId, Response> {
+        let is_crowd = || self.core.is_crowd(questions.keys().copied());
+        if is_crowd() {
+            let responses = Box::pin(self.survey(questions, at, terms)).await;
+            // The survey may have come upon a rank that only understands cuts.
+            if is_crowd() {
+                return responses;
+            }
+        }
+        let asked = questions.iter().map(async |(rank, question)| {
+            Some((*rank, self.question(*rank, question, at, terms).await?))
+        });
+        join_all(asked).await.into_iter().flatten().collect()
+    }
+
+    /// Asks through the tree. Each relay moves the cut's time on by its own doubt of the next clock.
+    async fn survey(
+        &self,
+        questions: &BTreeMap<RankId, Question>,
+        at: Stamp,
+        terms: Terms,
+    ) -> BTreeMap<RankId, Response> {
+        let (core, mut responses) = (&self.core, BTreeMap::new());
+        let mut ranks: Vec<RankId> = questions.keys().copied().collect();
+        // A second try is for the ranks whose replies show that a clock on the way has jumped.
+        for _ in 0..2 {
+            let leg = |to: &RankId| Leg {
+                to: *to,
+                request: Request::Survey(questions[to].cut(self.file, at, terms)),
+            };
+            let outcomes = core.call_all(ranks.iter().map(leg).collect(), core.me).await;
+            for (rank, outcome) in std::mem::take(&mut ranks).into_iter().zip(outcomes) {
+                let Ok(Reached { via, offset, reply: Reply::Surveyed { until, origins, quiet } }) =
+                    outcome
+                else {
+                    continue;
+                };
+                let (earliest, latest) = offset.to_theirs(at);
+                if until < earliest {
+                    ranks.push(rank);
+                    continue;
+                }
+                // Records past the cut would overtake those of others, but sealed ones cannot wait.
+                let until = if terms.seal_held { until } else { until.min(latest) };
+                core.note_relayed_error(via, offset.error().max(until.since(earliest) / 2));
+                let digested = |(described, digest)| (described, Some((digest, until)));
+                let origins = origins.into_iter().map(digested).collect();
+                responses.insert(rank, Response { offset, origins, quiet });
+            }
+        }
+        responses
+    }
+
     async fn question(
         &self,
         rank: RankId,
-        Question { streams, fence }: Question,
+        question: &Question,
         at: Stamp,
         terms: Terms,
     ) -> Option<Response> {
@@ -156,7 +223,7 @@ impl Owner {
         // so much too late that its records would overtake those of others.
         for last in [false, true] {
             let (_, until) = offset.to_theirs(at);
-            let cut = Cut { file: self.file, until, streams: streams.clone(), terms, fence };
+            let cut = question.cut(self.file, until, terms);
             let Ok(Reply::Cut { origins, quiet }) = core.call(rank, Request::Cut(cut)).await else {
                 return None;
             };
@@ -166,6 +233,7 @@ impl Owner {
             let overshot =
                 !last && !terms.seal_held && until.since(latest) > offset.error().max(GOOD_CLOCK);
             if earliest <= until && !overshot {
+                let origins = origins.into_iter().map(|described| (described, None)).collect();
                 return Some(Response { offset, origins, quiet });
             }
         }

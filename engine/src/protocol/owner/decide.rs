@@ -42,7 +42,7 @@ impl Owner {
         let state = &frame.state;
         let phase = match &frame.work {
             Work::None if frame.index.is_none() => Phase::Done,
-            Work::Append(blocks) => {
+            Work::Append(blocks) | Work::AppendRanges { blocks, .. } => {
                 Phase::Writing { written: blocks.first().map_or(state.len, |block| block.offset) }
             }
             _ => Phase::Writing { written: state.len },

@@ -1,16 +1,15 @@
 //! The requests that wait for a file's owner, and the answers and notices that it sends.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures::channel::oneshot;
-use futures::future::join_all;
 
 use super::Owner;
 use crate::backing::Anchor;
-use crate::format::frame::{EditId, Frame};
-use crate::protocol::message::{Answer, Ask, CutStream, File, Notice, Purpose, Request};
+use crate::format::frame::{EditId, Frame, Member};
+use crate::protocol::message::{Answer, Ask, CutStream, File, Leg, Notice, Purpose, Request};
 use crate::protocol::runtime::Signal;
 use crate::protocol::{Core, Edit};
 use crate::{Epoch, Error, FileId, RankId, Result, Stamp};
@@ -130,8 +129,9 @@ impl Owner {
                     waiter.errand.file == self.file
                         && matches!(waiter.errand.job, Job::Ask(Ask::Watch))
                 };
+                let (frame, notices) = (self.frame(), OnceCell::new());
                 for waiter in self.extract(watches) {
-                    let notice = self.notice(&self.frame(), waiter.errand.from);
+                    let notice = notices.get_or_init(|| self.notices(&frame))(waiter.errand.from);
                     waiter.answer(Ok(Answer::Done(notice)));
                 }
             }
@@ -165,21 +165,19 @@ impl Owner {
         members.chain(frame.writers.iter().copied()).chain([frame.parent, self.core.me]).collect()
     }
 
-    fn notice(&self, Frame { state, .. }: &Frame, to: RankId) -> Notice {
-        let held = state.members.iter().filter(|member| member.holder == to);
-        Notice {
+    /// Gives each rank's notice of the frame.
+    fn notices(&self, Frame { state, .. }: &Frame) -> impl Fn(RankId) -> Notice {
+        let mut held = BTreeMap::<RankId, Vec<CutStream>>::new();
+        for &Member { stream, holder, mark, voided, .. } in &state.members {
+            held.entry(holder).or_default().push(CutStream { stream, mark, voided });
+        }
+        move |to| Notice {
             file: self.file,
             epoch: state.epoch,
             owner: self.head.get().owner(),
             len: state.len,
             shared: state.members.len() > 1 || self.watched_until.get() > self.core.now(),
-            streams: held
-                .map(|member| CutStream {
-                    stream: member.stream,
-                    mark: member.mark,
-                    voided: member.voided,
-                })
-                .collect(),
+            streams: held.get(&to).cloned().unwrap_or_default(),
         }
     }
 
@@ -202,36 +200,35 @@ impl Owner {
         let watched = satisfied.iter().any(|waiter| {
             matches!(waiter.errand.job, Job::Ask(Ask::Watch | Ask::Barrier(Purpose::Read)))
         });
+        let notice = self.notices(&frame);
         if news || watched {
-            let notices = self
-                .audience(&frame)
-                .into_iter()
-                .map(|rank| (rank, Request::Notice(self.notice(&frame, rank))));
+            let leg = |to| Leg { to, request: Request::Notice(notice(to)) };
+            let legs = self.audience(&frame).into_iter().map(leg).collect();
             // Once a sync or an edit returns, `stat` on every rank must count its pending bytes afresh.
             let awaited = |waiter: &Waiter| {
                 matches!(waiter.errand.job, Job::Edit(..) | Job::Ask(Ask::Barrier(Purpose::Sync)))
             };
             if news && satisfied.iter().any(awaited) {
-                join_all(notices.map(|(rank, notice)| core.call(rank, notice))).await;
+                core.call_all(legs, core.me).await;
             } else {
-                notices.for_each(|(rank, notice)| core.tell(rank, notice));
+                core.tell_all(legs);
             }
         }
+        let holders: BTreeMap<_, _> =
+            state.members.iter().map(|member| (member.stream, member.holder)).collect();
         for waiter in satisfied {
             let from = waiter.errand.from;
             let answer = match waiter.errand.job {
                 Job::Ask(Ask::Join(stream)) => {
-                    match state.members.iter().find(|member| member.stream == stream) {
-                        Some(member) if member.holder == from => {
-                            Answer::Done(self.notice(&frame, from))
-                        }
+                    match holders.get(&stream) {
+                        Some(holder) if *holder == from => Answer::Done(notice(from)),
                         // The asker did not answer the cut, and may try again.
                         Some(_) if !progress.removed => Answer::NotOwner(None),
                         None if stream.rank == from => Answer::NotOwner(None),
                         _ => Answer::Gone,
                     }
                 }
-                _ => Answer::Done(self.notice(&frame, from)),
+                _ => Answer::Done(notice(from)),
             };
             waiter.answer(Ok(answer));
         }

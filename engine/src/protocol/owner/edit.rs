@@ -15,7 +15,7 @@ use crate::protocol::plan::Input;
 const REMEMBERED_EDITS: usize = 32;
 
 /// Half of a stage log's reserve.
-const MAX_CARRIED: u32 = 128 << 10;
+const MAX_CARRIED: u64 = 128 << 10;
 
 impl Owner {
     pub(super) fn next_edit(&self) -> Option<(EditId, Edit)> {
@@ -28,8 +28,8 @@ impl Owner {
     /// Whether a waiting truncation makes the head's unfinished append pointless. On a full backing
     /// that is the only way forward.
     pub(super) fn can_truncate_instead(&self) -> bool {
-        match (self.next_edit(), &self.frame().work) {
-            (Some((id, Edit::Truncate(len))), Work::Append(blocks)) => {
+        match (self.next_edit(), self.frame().work.appended()) {
+            (Some((id, Edit::Truncate(len))), Some(blocks)) => {
                 self.durable.get()
                     && !self.frame().state.edits.contains(&id)
                     && blocks.first().is_some_and(|block| len <= block.offset)
@@ -106,19 +106,25 @@ impl Owner {
     /// Takes over the index entries of an unfinished append that a truncation overtakes. They keep
     /// their place, since the append's writer may yet write them. Too many for the reserve leave a gap.
     async fn carry_index(&self, proposal: &mut Proposal) -> Result<()> {
-        let unwritten = self.frame().index.filter(|_| !self.head.get().is_finished());
-        let Some(block) = unwritten.filter(|block| block.len <= MAX_CARRIED) else { return Ok(()) };
-        let bytes = match self.core.staged(&block).await {
-            // See `write_index`.
-            Err(error) if error.is_damage() => return Ok(()),
-            bytes => bytes?,
-        };
-        let mut rest = &bytes[..];
+        let blocks: Vec<_> = self.frame().entries().collect();
+        let len: u64 = blocks.iter().map(|block| u64::from(block.len)).sum();
+        if blocks.is_empty() || self.head.get().is_finished() || len > MAX_CARRIED {
+            return Ok(());
+        }
+        let mut carried = Vec::new();
+        for block in &blocks {
+            match self.core.staged(block).await {
+                // See `write_index`.
+                Err(error) if error.is_damage() => return Ok(()),
+                bytes => carried.extend_from_slice(&bytes?),
+            }
+        }
+        let mut rest = &carried[..];
         while !rest.is_empty() {
             proposal.entries.push(Entry::decode(rest)?);
             rest = &rest[Entry::encoded_len(rest)?..];
         }
-        proposal.state.index_len = block.offset;
+        proposal.state.index_len = blocks[0].offset;
         Ok(())
     }
 

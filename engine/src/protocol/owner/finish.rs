@@ -10,7 +10,7 @@ use crate::Result;
 use crate::backing::Op;
 use crate::format::frame::{Block, Frame, Work};
 use crate::format::layout::Name;
-use crate::format::listing::{Head, Item, Phase};
+use crate::format::listing::{Head, Phase};
 use crate::protocol::calls::is_silence;
 use crate::protocol::holds::Hold;
 use crate::protocol::message::Request;
@@ -38,7 +38,7 @@ impl Owner {
             return Ok(());
         }
         if !self.shares.borrow().is_empty() {
-            let (written, indexed) = join(self.write_shares(), self.write_index()).await;
+            let (written, indexed) = join(self.write_shares(), self.write_index(true)).await;
             if written {
                 return Ok(indexed?);
             }
@@ -48,7 +48,9 @@ impl Owner {
         let main = || self.main_file(&frame.state);
         match &frame.work {
             Work::None => {}
-            Work::Append(blocks) => self.write_again(&hold, &frame, blocks, true).await?,
+            Work::Append(blocks) | Work::AppendRanges { blocks, .. } => {
+                self.write_again(&hold, &frame, blocks, true).await?
+            }
             Work::Overwrite(block) => self.write_again(&hold, &frame, &[*block], false).await?,
             Work::Truncate => {
                 self.core
@@ -57,7 +59,7 @@ impl Owner {
             }
             Work::Move { old } => self.finish_move(&frame.state, *old).await?,
         }
-        Ok(self.write_index().await?)
+        Ok(self.write_index(false).await?)
     }
 
     /// No byte of an epoch may reach the main file while a crash could still undo the decision.
@@ -166,16 +168,23 @@ impl Owner {
         self.core.found_lost(&state.path, what_happened, &name, len).await
     }
 
-    /// An entry's offset is decided with it, so writing it twice, or late, does no harm.
-    async fn write_index(&self) -> Result<()> {
-        let Some(block) = self.frame().index else { return Ok(()) };
-        let extents = match self.core.staged(&block).await {
-            Ok(bytes) => vec![(block.offset, bytes)],
-            // Its extent is used again only once the entry is written. At worst the index has a gap.
-            Err(error) if error.is_damage() => return Ok(()),
-            Err(error) => return Err(error),
-        };
-        let name = Name::item(self.file.key, Item::Head(self.head.get()));
-        self.core.run(Op::Write { name, create: false, extents }).await
+    /// Entries are written in turn, so that a reader of the index sees no gap. With `by_mergers`, the
+    /// rank that staged each is asked first.
+    async fn write_index(&self, by_mergers: bool) -> Result<()> {
+        let (core, frame, head) = (&self.core, self.frame(), self.head.get());
+        for entry in frame.entries() {
+            if by_mergers && entry.stager != core.me {
+                let request = Request::WriteEntry(self.file, head, entry);
+                if core.call(entry.stager, request).await.is_ok() {
+                    continue;
+                }
+            }
+            match core.write_entry(self.file, head, entry).await {
+                // Its extent is used again only once the entry is written. At worst the index has a gap.
+                Err(error) if error.is_damage() => {}
+                written => written?,
+            }
+        }
+        Ok(())
     }
 }

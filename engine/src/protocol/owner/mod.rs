@@ -5,6 +5,7 @@
 
 mod cut;
 mod decide;
+mod delegate;
 mod desk;
 mod edit;
 mod finish;
@@ -20,7 +21,7 @@ use self::desk::Waiter;
 pub use self::desk::{Desk, Errand, Job};
 use super::Core;
 use super::holds::Hold;
-use super::message::{Answer, Ask, File, Request, Ticket};
+use super::message::{Answer, Ask, File, Leg, Request, Ticket};
 use super::runtime::backoff;
 use crate::format::frame::{Frame, State};
 use crate::format::listing::Head;
@@ -77,6 +78,7 @@ struct Owner {
     halvings: Cell<u32>,
     /// After an aggregator has failed, the owner is the next epoch's only one.
     alone: Cell<bool>,
+    setbacks: RefCell<delegate::Setbacks>,
     /// Nothing keeps the file active any more: the next round should put it to rest.
     deserted: Cell<bool>,
     /// There may be pins in the state directory that no frame refers to.
@@ -187,6 +189,7 @@ impl Owner {
             watched_until: Cell::new(Stamp::MIN),
             halvings: Cell::new(0),
             alone: Cell::new(false),
+            setbacks: RefCell::default(),
             deserted: Cell::new(false),
             untidy: Cell::new(true),
         }))
@@ -330,9 +333,8 @@ impl Owner {
             let frame = self.frame();
             let mut ranks = self.audience(&frame);
             ranks.remove(&core.me);
-            ranks
-                .into_iter()
-                .for_each(|rank| core.tell(rank, Request::Gone { file: self.file, discard }));
+            let leg = |to| Leg { to, request: Request::Gone { file: self.file, discard } };
+            core.tell_all(ranks.into_iter().map(leg).collect());
             core.take_gone(self.file, discard);
         }
         Err(Halt::Deposed)

@@ -66,7 +66,7 @@ impl Owner {
         let blocks = match &frame.work {
             _ if self.head.get().is_finished() => &[],
             Work::None => &[],
-            Work::Append(blocks) => &blocks[..],
+            Work::Append(blocks) | Work::AppendRanges { blocks, .. } => &blocks[..],
             Work::Overwrite(_) | Work::Truncate | Work::Move { .. } => return Ok(false),
         };
         let name = self.main_file(&frame.state)?;

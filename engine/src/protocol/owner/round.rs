@@ -17,7 +17,7 @@ use crate::protocol::calls::{is_silence, unexpected};
 use crate::protocol::message::{Answer, Ask, BlockPlan, Reply, Request, Standing, Terms, Ticket};
 use crate::protocol::plan::{self, Input, Limits, Plan};
 use crate::protocol::states::missing_is_damage;
-use crate::{Error, RankId, Result};
+use crate::{Error, RankId, Result, Stamp};
 
 /// Each of a file's streams may describe at least this many records, however many streams there are.
 const MIN_DESCRIBED: usize = 64;
@@ -38,6 +38,29 @@ pub struct Proposal {
     pub attended: bool,
     /// A limit left records out.
     pub partial: bool,
+}
+
+impl Proposal {
+    /// Moves the marks on by what was `taken` of each input.
+    pub fn account(&mut self, inputs: &[Input], taken: &[u64], left_out: Option<Stamp>) {
+        if let Some(left_out) = left_out {
+            let error = inputs.iter().map(|input| input.offset.error()).max().unwrap_or_default();
+            let complete_to = &mut self.progress.complete_to;
+            *complete_to = left_out.shifted(-1 - error.as_nanos() as i64).min(*complete_to);
+            self.partial = true;
+        }
+        let mut answered = inputs.iter().zip(taken).peekable();
+        for member in &mut self.state.members {
+            match answered.next_if(|(input, _)| input.described.stream == member.stream) {
+                Some((input, taken)) => {
+                    member.mark += taken;
+                    member.missed &=
+                        *taken < input.described_len() || input.described.more.is_some();
+                }
+                None => member.missed = true,
+            }
+        }
+    }
 }
 
 impl Owner {
@@ -137,8 +160,7 @@ impl Owner {
     /// Whether an epoch that was staged early can follow the head as it now is.
     async fn still_fits(&self, next: &Proposal) -> bool {
         let state = &self.frame().state;
-        let follows =
-            next.state.epoch == state.epoch.next() && matches!(next.work, Work::Append(_));
+        let follows = next.state.epoch == state.epoch.next() && next.work.appended().is_some();
         follows && self.stat_main(state).await.is_ok_and(|stat| stat.size == state.len)
     }
 
@@ -243,7 +265,10 @@ impl Owner {
             bytes: (settings.epoch_bytes >> self.halvings.get()).max(1),
             records: settings.epoch_records,
         };
-        let each = (limits.records / proposal.state.members.len().max(1)).max(MIN_DESCRIBED) as u32;
+        let members = &proposal.state.members;
+        let crowd = core.is_crowd(members.iter().map(|member| member.holder));
+        let planners = if crowd { self.most_mergers() } else { 1 };
+        let each = (limits.records * planners / members.len().max(1)).max(MIN_DESCRIBED) as u32;
         let terms = Terms { limit: Some((each, limits.bytes)), ..Terms::default() };
         // With no pin there can be no member. A rank that wants to join will pin the file itself.
         if proposal.state.pin.is_none() {
@@ -252,29 +277,15 @@ impl Owner {
                 .for_each(|waiter| waiter.answer(Ok(Answer::NotOwner(None))));
         }
         let inputs = self.cut(&mut proposal, terms).await;
-        let state = &mut proposal.state;
+        if inputs.iter().any(|input| input.digest.is_some()) {
+            return Box::pin(self.delegate(proposal, &inputs, limits)).await;
+        }
+        let state = &proposal.state;
         let plan = plan::merge(&inputs, limits, state.epoch, state.len, core.host.wall_offset);
         if plan.batch.summary.len == 0 {
             return Ok(proposal);
         }
-        if let Some(left_out) = plan.left_out {
-            let error = inputs.iter().map(|input| input.offset.error()).max().unwrap_or_default();
-            let complete_to = &mut proposal.progress.complete_to;
-            *complete_to = left_out.shifted(-1 - error.as_nanos() as i64).min(*complete_to);
-            proposal.partial = true;
-        }
-        let mut answered = inputs.iter().zip(&plan.taken).peekable();
-        for member in &mut state.members {
-            match answered.next_if(|(input, _)| input.described.stream == member.stream) {
-                Some((input, taken)) => {
-                    member.mark += taken;
-                    let described: u64 =
-                        input.described.records.iter().map(|record| record.len).sum();
-                    member.missed &= *taken < described || input.described.more.is_some();
-                }
-                None => member.missed = true,
-            }
-        }
+        proposal.account(&inputs, &plan.taken, plan.left_out);
 
         let aggregators = self.aggregators(&inputs, &plan);
         let shares = plan.shares(&inputs, aggregators.len(), settings.stripe, settings.block);
@@ -323,13 +334,7 @@ impl Owner {
                     staged.extend(blocks);
                     continue;
                 }
-                Ok(Reply::Unfetched(holder)) => {
-                    core.suspect(holder);
-                    Error::new(Errno::IO, format!("rank {rank:?} cannot reach rank {holder:?}"))
-                }
-                Ok(reply) => unexpected(&reply),
-                Err(error) if is_silence(&error) => Error::new(Errno::IO, error.to_string()),
-                Err(error) => error,
+                reply => self.staging_error(rank, reply, |holder| core.suspect(holder)),
             };
             failure = failure.filter(Error::is_no_space).or(Some(error));
         }
@@ -337,12 +342,35 @@ impl Owner {
             self.halvings.update(|count| count.saturating_sub(1));
             return Ok(staged);
         };
-        self.withdraw(&proposal.shares);
         self.alone.set(true);
+        Err(self.abandon(&proposal.shares, error))
+    }
+
+    /// Why `rank` has staged nothing. `blame` is given a holder that it could not reach.
+    pub(super) fn staging_error(
+        &self,
+        rank: RankId,
+        reply: Result<Reply>,
+        blame: impl FnOnce(RankId),
+    ) -> Error {
+        match reply {
+            Ok(Reply::Unfetched(holder)) => {
+                blame(holder);
+                Error::new(Errno::IO, format!("rank {rank:?} cannot reach rank {holder:?}"))
+            }
+            Ok(reply) => unexpected(&reply),
+            Err(error) if is_silence(&error) => Error::new(Errno::IO, error.to_string()),
+            Err(error) => error,
+        }
+    }
+
+    /// Gives up an epoch of which only `shares` could be staged.
+    pub(super) fn abandon(&self, shares: &[(RankId, Ticket)], error: Error) -> Halt {
+        self.withdraw(shares);
         if error.is_no_space() {
             self.halvings.update(|count| (count + 3).min(MAX_HALVINGS));
         }
-        Err(Halt::Retry(error))
+        Halt::Retry(error)
     }
 
     /// Tells aggregators that their shares will never be decided.

@@ -11,14 +11,16 @@ use crate::{Context, FileKey, Result};
 #[derive(Clone)]
 pub struct Catalog(sled::Db);
 
+/// With no flusher thread, which would wake an idle rank twice a second.
+pub(crate) fn open_sled(dir: &Path) -> sled::Result<sled::Db> {
+    sled::Config::new().path(dir).cache_capacity(1 << 20).flush_every_ms(None).open()
+}
+
 impl Catalog {
     pub fn open(dir: &Path) -> Result<Self> {
-        // A flusher thread would wake an idle rank twice a second.
-        let open =
-            || sled::Config::new().path(dir).cache_capacity(1 << 20).flush_every_ms(None).open();
-        let db = open().or_else(|_| {
+        let db = open_sled(dir).or_else(|_| {
             std::fs::remove_dir_all(dir)?;
-            open()
+            open_sled(dir)
         });
         db.map(Self)
             .map_err(std::io::Error::from)

@@ -14,9 +14,6 @@ use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::{Context, FileKey, Result};
 
-/// How many listings in a row must lack the head before it counts as gone.
-const HEADLESS_LISTINGS: u32 = 6;
-
 impl Backing {
     pub fn perform(&self, op: &Op) -> Result<Output> {
         self.dispatch(op).context(|| format!("cannot {op}"))
@@ -77,15 +74,15 @@ impl Backing {
         Ok(if target.head().is_some_and(|head| head.id == id) { target } else { listing })
     }
 
-    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed.
     pub fn listing(&self, key: FileKey) -> Result<Listing> {
-        for _ in 1..HEADLESS_LISTINGS {
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
             let listing = self.listing_once(key)?;
-            if listing.items.is_empty() || listing.head().is_some() || listing.alias().is_some() {
+            if listing.is_believable(attempt) {
                 return Ok(listing);
             }
         }
-        self.listing_once(key)
     }
 
     fn listing_once(&self, key: FileKey) -> Result<Listing> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::envelope::Enveloped;
-use crate::{Epoch, FileId, RankId, Stamp, StreamId};
+use crate::{Epoch, Error, FileId, RankId, Result, Stamp, StreamId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
@@ -51,6 +51,12 @@ pub struct State {
     pub unconfirmed: Vec<Unconfirmed>,
     /// The latest truncations and overwrites, so that none is made twice.
     pub edits: Vec<EditId>,
+}
+
+impl State {
+    pub(crate) fn required_pin(&self) -> Result<Pin> {
+        self.pin.ok_or_else(|| Error::damaged("a frame has work but no pin"))
+    }
 }
 
 /// What tells a file from a later one with the same inode number.

@@ -146,6 +146,14 @@ impl Listing {
         heads.max_by_key(|head| (head.epoch, head.is_finished()))
     }
 
+    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed
+    /// until several in a row have. `attempt` counts them from 1.
+    pub fn is_believable(&self, attempt: u32) -> bool {
+        const HEADLESS_LISTINGS: u32 = 6;
+        let headless = !self.items.is_empty() && self.head().is_none() && self.alias().is_none();
+        !headless || attempt >= HEADLESS_LISTINGS
+    }
+
     pub fn alias(&self) -> Option<(FileKey, FileId)> {
         self.items.iter().find_map(|item| {
             if let Item::Alias { key, id } = *item { Some((key, id)) } else { None }

@@ -9,6 +9,7 @@ use std::path::Path;
 use super::survey::Survey;
 use super::view::Index;
 use crate::Result;
+use crate::catalog::open_sled;
 
 /// Surveying less of an index than this is as quick as using the catalog.
 const WORTH_KEEPING: u64 = 2 << 20;
@@ -37,11 +38,10 @@ pub fn survey(index: &Index, dir: &Path) -> Result<Survey> {
 
 fn open(dir: &Path) -> Option<sled::Db> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir).ok()?;
-    let open = || sled::Config::new().path(dir).cache_capacity(1 << 20).flush_every_ms(None).open();
-    match open() {
+    match open_sled(dir) {
         Err(sled::Error::Corruption { .. } | sled::Error::Unsupported(_)) => {
             std::fs::remove_dir_all(dir).ok()?;
-            open().ok()
+            open_sled(dir).ok()
         }
         opened => opened.ok(),
     }

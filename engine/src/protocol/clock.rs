@@ -37,7 +37,6 @@ impl Offset {
 
     /// The offset of a third clock, which the peer measured as `next` some time after `asked`.
     pub fn then(self, next: Self, asked: Stamp) -> Self {
-        if_planted!(ForgetClockError, return Self::exactly(self.ahead() + next.ahead()));
         let next = Self { at: asked, ..next }.aged(self.at);
         Self {
             low: self.low.saturating_add(next.low),

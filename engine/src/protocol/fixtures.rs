@@ -1,6 +1,8 @@
 //! Samples of every version 1 format. They must decode to these values for ever, so a failure here
 //! means that a change needs a new variant or a new version.
 
+mod tree;
+
 use std::fmt::Debug;
 
 use bytes::Bytes;
@@ -243,8 +245,12 @@ fn version_1_messages_decode() {
         Body::Working,
         Body::Unknown,
     ]);
+    assert_messages("messages", bodies);
+}
+
+fn assert_messages(name: &str, bodies: impl Iterator<Item = Body>) {
     let expected: Vec<Message> =
         bodies.map(|body| Message(Versioned::V1 { call: 5, body })).collect();
-    let decoded: Vec<Message> = postcard::from_bytes(&sample("messages")).unwrap();
+    let decoded: Vec<Message> = postcard::from_bytes(&sample(name)).unwrap();
     assert_eq!(format!("{decoded:?}"), format!("{expected:?}"));
 }

@@ -14,8 +14,6 @@ pub enum Bug {
     ForgetMark,
     /// The ranks behind a silent relay are left out of the cut.
     TrustRelays,
-    /// A relayed clock is taken to be as good as its last hop.
-    ForgetClockError,
     /// A petition is answered by a request that was already on its way.
     StalePetition,
 }

@@ -16,9 +16,6 @@ use crate::{Epoch, Error, FileKey, Result};
 /// Most frames fit in one read of this size.
 const FIRST_READ: usize = 4096;
 
-/// How many listings in a row must lack the head before it counts as gone.
-const HEADLESS_LISTINGS: u32 = 6;
-
 /// State that a frame names must be there.
 pub fn missing_is_damage(error: Error) -> Error {
     if error.is_missing() { Error::damaged(error.to_string()) } else { error }
@@ -46,15 +43,15 @@ impl Core {
         Ok(bytes)
     }
 
-    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed.
     pub(super) async fn listing(&self, key: FileKey) -> Result<Listing> {
-        for _ in 1..HEADLESS_LISTINGS {
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
             let listing = self.list(key).await?;
-            if listing.items.is_empty() || listing.head().is_some() || listing.alias().is_some() {
+            if listing.is_believable(attempt) {
                 return Ok(listing);
             }
         }
-        self.list(key).await
     }
 
     async fn list(&self, key: FileKey) -> Result<Listing> {

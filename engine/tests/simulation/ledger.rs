@@ -80,7 +80,8 @@ pub struct Ledger {
     pub victim: Option<usize>,
     /// Since when every rank has been running, and within reach.
     pub recovered_at: Option<Time>,
-    clock_error: Time,
+    /// The worst that a rank has shown when it decided an epoch.
+    pub clock_error: Time,
 }
 
 impl Ledger {

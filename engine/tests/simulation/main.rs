@@ -128,11 +128,6 @@ fn leaving_out_the_ranks_behind_a_dead_relay_is_caught() {
 }
 
 #[test]
-fn hiding_the_clock_error_of_relays_is_caught() {
-    assert_bug_caught(Bug::ForgetClockError, &["out of time order", "a reader missed"]);
-}
-
-#[test]
 fn answering_a_petition_with_an_older_cut_is_caught() {
     assert_bug_caught(Bug::StalePetition, &["a reader missed"]);
 }

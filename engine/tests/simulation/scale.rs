@@ -13,10 +13,10 @@ use crate::daemon::{Alive, Mount, Sim};
 use crate::run::run_story;
 use crate::scenario::Scenario;
 use crate::user::Open;
-use crate::world::{MICRO, MILLI, SECOND, Time, World};
+use crate::world::{MICRO, MILLI, Time, World};
 
 /// Ranks open the file at random moments of this span.
-const JOINING: Time = SECOND;
+const JOINING: Time = 250 * MILLI;
 const WARM_UP: Time = 300 * MILLI;
 const MEASURED: Time = 600 * MILLI;
 /// Each rank appends about 100 bytes this often.
@@ -62,6 +62,8 @@ struct Report {
     busiest: Traffic,
     epochs: u64,
     records: usize,
+    /// The worst that an owner's status showed.
+    clock_error: Time,
 }
 
 /// Each rank's traffic so far, and the epochs that it has decided.
@@ -115,11 +117,12 @@ async fn story(sim: Sim, burst: usize) -> Report {
     let (owner, epochs) = *measured.iter().max_by_key(|(_, epochs)| *epochs).unwrap();
     let busiest = measured.iter().fold(owner, |most, (one, _)| most.each(*one, u64::max));
     let (owner, busiest) = (owner.per(epochs), busiest.per(epochs));
-    Report { joining: joining.per(nodes as u64), owner, busiest, epochs, records }
+    let clock_error = sim.world().ledger.clock_error;
+    Report { joining: joining.per(nodes as u64), owner, busiest, epochs, records, clock_error }
 }
 
 /// Runs the shipped settings, with `burst` records from each rank in each period.
-fn simulate(ranks: usize, burst: usize) -> Report {
+fn simulate(ranks: usize, burst: usize, vary: fn(&mut Scenario)) -> Report {
     let adjust = |scenario: &mut Scenario| {
         scenario.calm();
         *scenario = Scenario {
@@ -132,7 +135,8 @@ fn simulate(ranks: usize, burst: usize) -> Report {
             disk_latency: 2 * MILLI,
             metered: true,
             ..scenario.clone()
-        }
+        };
+        vary(scenario);
     };
     run_story(0, adjust, |sim| story(sim, burst)).0
 }
@@ -144,7 +148,7 @@ fn the_owners_messages_stay_flat_as_ranks_are_added() {
     println!("\n| Ranks | Simulated | Messages | Bytes | Backing operations | Bytes written |");
     let mut first = None;
     for ranks in sizes.split(',').map(size) {
-        let Report { joining, owner, busiest, epochs, records } = simulate(ranks, 1);
+        let Report { joining, owner, busiest, epochs, records, .. } = simulate(ranks, 1, |_| ());
         println!("{}", owner.row(ranks, "owner, each epoch"));
         println!("{}", busiest.row(ranks, "busiest rank, each epoch"));
         println!("{}", joining.row(ranks, "starting and joining, each rank"));
@@ -152,15 +156,24 @@ fn the_owners_messages_stay_flat_as_ranks_are_added() {
         let (least_joining, least) = *first.get_or_insert((joining, owner));
         assert!(owner.messages < 2 * least.messages, "{owner:?} against {least:?}");
         assert!(owner.operations < 2 * least.operations, "{owner:?} against {least:?}");
-        assert!(joining.messages < 8 * least_joining.messages, "{joining:?}, {least_joining:?}");
+        assert!(joining.messages < 4 * least_joining.messages, "{joining:?}, {least_joining:?}");
     }
 }
 
 #[test]
 fn the_owner_handles_no_more_for_ten_times_the_records() {
-    let (light, heavy) = (simulate(100, 1), simulate(100, 10));
+    let (light, heavy) = (simulate(100, 1, |_| ()), simulate(100, 10, |_| ()));
     assert!(heavy.busiest.bytes > 5 * light.busiest.bytes, "{heavy:?} against {light:?}");
     // Its own records go to a merger like any other member's.
     assert!(heavy.owner.bytes < light.owner.bytes * 3 / 2, "{heavy:?} against {light:?}");
     assert!(heavy.owner.written < light.owner.written * 11 / 10, "{heavy:?} against {light:?}");
+}
+
+#[test]
+fn the_status_shows_the_clock_error_of_every_hop() {
+    let chain = simulate(25, 1, |scenario| {
+        (scenario.tree, scenario.net_latency) = (Tree { threshold: 0, fanout: 1 }, 800 * MICRO);
+    });
+    // No message takes under an eighth of the latency, so no hop's error can be less.
+    assert!(chain.clock_error >= 24 * 100 * MICRO, "{chain:?}");
 }

@@ -19,7 +19,7 @@ impl Owner {
     /// writers may write to those bytes meanwhile is what is there already.
     pub(super) async fn prepare_move(&self, state: &mut State) -> Result<Work> {
         let (core, key) = (&self.core, self.file.key);
-        let old = state.pin.ok_or_else(|| Error::damaged("a frame has work but no pin"))?;
+        let old = state.required_pin()?;
         let temp = Name::temp(core.me, core.runtime.serial());
         self.untidy.set(true);
         let linked = async {
@@ -45,7 +45,7 @@ impl Owner {
     /// Each step is harmless when repeated. The swap link is used up by the rename, so that happens once.
     pub(super) async fn finish_move(&self, state: &State, old: Pin) -> Result<()> {
         let (core, key) = (&self.core, self.file.key);
-        let pin = state.pin.ok_or_else(|| Error::damaged("a frame has work but no pin"))?;
+        let pin = state.required_pin()?;
         let kept = |link| Name::item(key, Item::Old { inode: old.inode, link });
         for link in 0..2 {
             let from = Name::item(key, Item::Pin(old));

@@ -186,7 +186,7 @@ impl Owner {
     }
 
     pub(super) fn main_file(&self, state: &State) -> Result<Name> {
-        let pin = state.pin.ok_or_else(|| Error::damaged("a frame has work but no pin"))?;
+        let pin = state.required_pin()?;
         Ok(Name::item(self.file.key, Item::Pin(pin)))
     }
 

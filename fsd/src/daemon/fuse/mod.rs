@@ -83,7 +83,8 @@ pub fn mount(
     config.n_threads = Some(THREADS);
     config.mount_options = vec![
         MountOption::FSName(backing.to_string_lossy().into()),
-        MountOption::Subtype("plait".into()),
+        // `MountOption::Subtype` reaches only `fusermount3`, which root's mounts do without.
+        MountOption::CUSTOM("subtype=plait".into()),
     ];
     if allow_other {
         // The backing sees only the daemon's identity, so the kernel must check each caller's.

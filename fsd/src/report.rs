@@ -39,6 +39,8 @@ pub struct JournalReport {
     pub dir: PathBuf,
     pub used_bytes: u64,
     pub max_bytes: u64,
+    /// Processes under `plait exec` that append without the kernel now.
+    pub lanes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -46,6 +48,8 @@ pub struct JournalReport {
 pub struct Counters {
     pub appended_records: u64,
     pub appended_bytes: u64,
+    /// Those of the appended records that bypassed the kernel.
+    pub bypassed_records: u64,
     /// Time that appends spent in the daemon, waits for room included.
     pub journal_ns: u64,
     #[serde(flatten)]

@@ -95,7 +95,12 @@ fn describe_rank(report: &RankReport) -> String {
         ),
         (
             "appended",
-            format!("{} in {} writes", size(counters.appended_bytes), counters.appended_records),
+            format!(
+                "{} in {} writes, {} by the bypass",
+                size(counters.appended_bytes),
+                counters.appended_records,
+                counters.bypassed_records
+            ),
         ),
         ("backlog", format!("{} in {} files", size(report.backlog_bytes), report.files)),
         ("merge delay", time(counters.merge.merge_delay_ns)),

@@ -7,6 +7,7 @@
 //! | `PLAIT_TEST_PATIENCE` | multiplies every deadline, for slow machines |
 //! | `PLAIT_TEST_SEED`, `PLAIT_TEST_FAULTS` | the seed and the number of the random kills and suspensions |
 
+pub mod bypass;
 mod cluster;
 pub mod hosts;
 pub mod mounts;

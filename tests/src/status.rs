@@ -26,6 +26,7 @@ pub struct Journal {
     pub dir: PathBuf,
     pub used_bytes: u64,
     pub max_bytes: u64,
+    pub lanes: u64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -33,6 +34,7 @@ pub struct Counters {
     pub epochs: u64,
     pub appended_records: u64,
     pub appended_bytes: u64,
+    pub bypassed_records: u64,
     /// What this rank wrote to main files.
     pub aggregated_bytes: u64,
 }

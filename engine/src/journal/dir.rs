@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,7 @@ use rustix::fs::{FallocateFlags, IFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::lanes::{self, Lanes};
 use super::{Damage, Geometry, Host, Journal, Memory, Storage};
 use crate::backing::Backing;
 use crate::format::VERSION;
@@ -132,7 +134,7 @@ impl JournalDir {
     pub fn open(&self, max_size: u64, rank: RankId, host: Host) -> Result<(Journal, Vec<Damage>)> {
         let storage = Files(self.path.clone());
         let mut segments = Vec::new();
-        for number in self.segment_numbers()? {
+        for number in self.numbers(SEGMENT)? {
             let path = storage.path(number);
             let memory = private()
                 .open(&path)
@@ -141,7 +143,8 @@ impl JournalDir {
             segments.push((number, memory));
         }
         let geometry = Geometry::for_size(max_size);
-        let (journal, damage) = Journal::open(
+        let (journal, damage) = Journal::open_with_lanes(
+            Lanes::open(&self.path, self.numbers(lanes::RING)?)?,
             Box::new(storage.clone()),
             geometry,
             segments,
@@ -158,21 +161,23 @@ impl JournalDir {
 
     /// Removes a journal that is wholly merged, which leaves the directory free for any backing.
     pub fn clear(&self) -> Result<()> {
-        for number in self.segment_numbers()? {
+        self.numbers(lanes::RING)?.into_iter().for_each(|number| lanes::remove(&self.path, number));
+        for number in self.numbers(SEGMENT)? {
             Files(self.path.clone()).remove(number);
         }
         fs::remove_file(self.path.join(BINDING))
             .context(|| format!("cannot clear the journal {:?}", self.path))
     }
 
-    fn segment_numbers(&self) -> Result<Vec<u32>> {
+    /// The numbers of the files of one kind.
+    fn numbers(&self, kind: &str) -> Result<Vec<u32>> {
         let mut numbers = Vec::new();
         for entry in fs::read_dir(&self.path)
             .context(|| format!("cannot list the journal {:?}", self.path))?
         {
             let name = entry?.file_name();
             numbers.extend(
-                name.to_str().and_then(|name| name.strip_prefix(SEGMENT)?.parse::<u32>().ok()),
+                name.to_str().and_then(|name| name.strip_prefix(kind)?.parse::<u32>().ok()),
             );
         }
         Ok(numbers)
@@ -193,15 +198,26 @@ fn read_binding(dir: &Path) -> Result<Option<Binding>> {
     Ok(Some(binding))
 }
 
-fn private() -> fs::OpenOptions {
+pub(super) fn private() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(0o600);
     options
 }
 
-fn map(file: &File) -> std::io::Result<Memory> {
+pub(super) fn map(file: &File) -> std::io::Result<Memory> {
     // SAFETY: the directory is private and locked, so nothing else changes or shortens the file.
     Ok(Box::new(unsafe { MmapMut::map_mut(file) }?))
+}
+
+/// Claims blocks now: a store to a mapped page that has none is a SIGBUS on a full disk.
+pub(super) fn allocate(file: &File, Range { start, end }: Range<u64>) -> std::io::Result<()> {
+    // Btrfs would need a new block each time that a page is written again. Others lack the flag.
+    let _ = rustix::fs::ioctl_getflags(file)
+        .and_then(|flags| rustix::fs::ioctl_setflags(file, flags | IFlags::NOCOW));
+    match rustix::fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
+        Err(Errno::OPNOTSUPP) => file.write_all_at(&vec![0; (end - start) as usize], start),
+        allocated => Ok(allocated?),
+    }
 }
 
 #[derive(Clone)]
@@ -214,17 +230,10 @@ impl Files {
 }
 
 impl Storage for Files {
-    /// Claims the blocks now: a store to a mapped page that has none is a SIGBUS on a full disk.
     fn create(&mut self, number: u32, len: usize) -> Result<Memory> {
         let path = self.path(number);
         let created = private().create(true).truncate(true).open(&path).and_then(|file| {
-            // Btrfs would need a new block each time that a page is written again. Others lack the flag.
-            let _ = rustix::fs::ioctl_getflags(&file)
-                .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
-            match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64) {
-                Err(Errno::OPNOTSUPP) => file.write_all_at(&vec![0; len], 0)?,
-                allocated => allocated?,
-            }
+            allocate(&file, 0..len as u64)?;
             map(&file)
         });
         created

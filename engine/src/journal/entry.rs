@@ -12,7 +12,9 @@ use crate::format::{VERSION, Writer};
 
 /// The magic number, the version and two bytes of feature bits.
 pub const SEGMENT_HEADER: [u8; 8] =
-    [b'P', b'L', b'J', b'S', VERSION as u8, (VERSION >> 8) as u8, 0, 0];
+    [b'P', b'L', b'J', b'S', VERSION as u8, (VERSION >> 8) as u8, LANES, 0];
+/// The feature bit for batches, and for lanes beside the segments.
+const LANES: u8 = 1;
 pub const HEADER_LEN: usize = size_of::<Header>();
 pub const ALIGN: usize = 8;
 
@@ -31,6 +33,8 @@ pub enum Kind {
     Part = 2,
     /// Part of a `write` call of which the kernel will almost certainly deliver more.
     Piece = 3,
+    /// Several whole records.
+    Batch = 4,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -63,6 +67,13 @@ pub struct Seal {
     pub last: bool,
 }
 
+/// Whether a segment is of a later version, or has a feature that this one lacks.
+pub fn is_too_new(segment: &[u8]) -> bool {
+    let Some(mut header) = segment.first_chunk::<8>().copied() else { return false };
+    header[6] |= LANES;
+    header[..4] == SEGMENT_HEADER[..4] && segment.len() > HEADER_LEN && header != SEGMENT_HEADER
+}
+
 /// The room that an entry takes.
 pub fn footprint(payload: usize) -> usize {
     HEADER_LEN + payload.next_multiple_of(ALIGN)
@@ -86,6 +97,11 @@ impl Header {
         Self { draft: draft.into(), part: part.into(), ..self }
     }
 
+    /// Says that the records of a batch are the first `span` bytes of its payload.
+    pub fn spanning(self, span: usize) -> Self {
+        Self { part: (span as u64).into(), ..self }
+    }
+
     /// Binds the header to its offset, so that a payload holding a copy of a journal is not taken for one.
     pub fn placed_at(self, offset: usize) -> Self {
         Self { check: self.expected_check(offset).into(), ..self }
@@ -94,7 +110,7 @@ impl Header {
     /// The header at `offset`, if a sound one is there and its payload lies within the segment.
     pub fn parse(segment: &[u8], offset: usize) -> Option<(Kind, &Self)> {
         let (header, rest) = Self::ref_from_prefix(segment.get(offset..)?).ok()?;
-        let kind = [Kind::Stream, Kind::Part, Kind::Piece]
+        let kind = [Kind::Stream, Kind::Part, Kind::Piece, Kind::Batch]
             .into_iter()
             .find(|kind| *kind as u8 == header.kind)?;
         (header.len() <= rest.len() && header.check == header.expected_check(offset))
@@ -139,6 +155,11 @@ impl Header {
 
     pub fn len(&self) -> usize {
         self.len.get() as usize
+    }
+
+    /// How many of the stream's bytes the entry has.
+    pub fn span(&self) -> usize {
+        if self.kind == Kind::Batch as u8 { self.part.get() as usize } else { self.len() }
     }
 
     pub fn crc(&self) -> u32 {

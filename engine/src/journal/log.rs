@@ -6,11 +6,12 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::batch::{self, Row};
 use super::entry::{HEADER_LEN, Header, SEGMENT_HEADER, footprint};
 use crate::{Error, Result};
 
 /// The most unmerged entries, which bounds the memory that finds them. Past it the journal is full.
-pub const MAX_ENTRIES: usize = 4 << 20;
+const MAX_ENTRIES: usize = 4 << 20;
 
 /// A segment's bytes. Stores to them outlive the process.
 pub type Memory = Box<dyn DerefMut<Target = [u8]> + Send>;
@@ -81,6 +82,8 @@ pub struct Log {
     pub turn: u64,
     pub live_bytes: u64,
     pub live_entries: usize,
+    /// The limits are doubled, for records that their writers were told had been taken.
+    pub overdraft: bool,
     /// Why the storage last gave no segment.
     pub storage_error: Option<Error>,
 }
@@ -105,6 +108,7 @@ impl Log {
             turn: 0,
             live_bytes: 0,
             live_entries: 0,
+            overdraft: false,
             storage_error: None,
         }
     }
@@ -126,6 +130,33 @@ impl Log {
     pub fn payload(&self, at: Location) -> &[u8] {
         &self.segments[&at.segment].memory[at.offset as usize + HEADER_LEN..]
             [..self.header(at).len()]
+    }
+
+    /// An entry's header, its bytes of the stream, and its rows if it is a batch.
+    pub fn entry(&self, at: Location) -> (&Header, &[u8], &[Row]) {
+        let bytes = &self.segments[&at.segment].memory[at.offset as usize..];
+        let (header, rest) =
+            Header::ref_from_prefix(bytes).expect("a location is that of an entry");
+        (header, &rest[..header.span()], batch::rows(&rest[..header.len()], header.span()))
+    }
+
+    pub fn tail(&self) -> Option<Location> {
+        self.tail
+    }
+
+    fn allowing(&self, limit: usize) -> usize {
+        limit << usize::from(self.overdraft)
+    }
+
+    pub fn can_list_more(&self) -> bool {
+        self.live_entries < self.allowing(MAX_ENTRIES)
+    }
+
+    /// Whether the journal is too full to promise room to lanes.
+    pub fn is_crowded(&self) -> bool {
+        (self.segments.len() - self.spare.len() + 1) * 4 > self.geometry.max_segments * 3
+            || self.live_entries * 4 > MAX_ENTRIES * 3
+            || self.storage_error.is_some()
     }
 
     fn segment(&mut self, number: u32) -> &mut Segment {
@@ -150,7 +181,7 @@ impl Log {
             Some(number) => number,
             None => {
                 let in_use = self.segments.len() - self.spare.len();
-                if in_use + usize::from(!gathering) >= self.geometry.max_segments {
+                if in_use + usize::from(!gathering) >= self.allowing(self.geometry.max_segments) {
                     return false;
                 }
                 let Some(number) = self.spare.pop().or_else(|| self.grow()) else { return false };
@@ -207,8 +238,9 @@ impl Log {
     }
 
     fn recycle(&mut self, number: u32) {
-        // A recovered journal may have had another geometry.
+        // A recovered journal may have had another geometry, or other features.
         if self.segments[&number].memory.len() == self.geometry.segment_len
+            && self.segments[&number].memory.starts_with(&SEGMENT_HEADER)
             && self.segments.len() <= self.geometry.max_segments
         {
             self.spare.push(number);

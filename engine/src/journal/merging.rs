@@ -75,16 +75,18 @@ impl Journal {
     }
 
     pub(crate) fn backlog(&self, id: StreamId) -> Option<Backlog> {
-        let mut inner = self.inner.lock();
-        let (shut, pressed) =
-            (inner.shut, inner.shut || inner.log.is_filling() || inner.log.storage_error.is_some());
+        let mut inner = self.drained();
+        let (shut, stalled) = (inner.shut, inner.lanes.stalled);
+        let pressed = shut || inner.log.is_filling() || inner.log.storage_error.is_some();
         inner.with(id, |stream, log| {
             stream.end_call_if_returned(log);
-            let (end, merged, opens) = (stream.end, stream.merged, stream.opens);
+            let (merged, opens) = (stream.merged, stream.opens);
+            // While a lane may have records that the log has no room for, no sync must succeed.
+            let lagging = stalled && stream.slots > 0;
             Backlog {
-                sealed: stream.sealed(),
-                pending: stream.pending(),
-                end,
+                sealed: stream.sealed() + u64::from(lagging),
+                pending: stream.pending() + u64::from(lagging),
+                end: if lagging { u64::MAX } else { stream.end },
                 merged,
                 in_use: stream.handles > 0 && !shut,
                 opens,
@@ -113,7 +115,7 @@ impl Journal {
         until: Stamp,
         seal_held: bool,
     ) -> Option<u64> {
-        self.inner.lock().with(id, |stream, log| {
+        self.drained().with(id, |stream, log| {
             stream.end_call_if_returned(log);
             stream.seal_recovered(log, mark);
             if seal_held {
@@ -193,15 +195,22 @@ impl Journal {
 
     /// Frees the records before `to`.
     pub(crate) fn release(&self, id: StreamId, to: u64) {
-        while self.inner.lock().with(id, |stream, log| stream.release(log, to, ENTRIES_PER_LOCK))
-            == Some(false)
-        {}
+        let release_some = || {
+            let mut inner = self.inner.lock();
+            if let Some(end) = inner.stream(id).filter(|it| it.slots > 0).map(|it| it.end) {
+                inner.lanes.note_end(id.serial, end);
+            }
+            inner.with(id, |stream, log| stream.release(log, to, ENTRIES_PER_LOCK))
+        };
+        while release_some() == Some(false) {}
         self.room.notify_all();
     }
 
     /// Closes a stream to writers, and makes records of what it holds.
     pub(crate) fn condemn(&self, id: StreamId, now: Stamp) {
-        self.inner.lock().with(id, |stream, log| {
+        let mut inner = self.drained();
+        inner.revoke_sources(id, true, |_| true);
+        inner.with(id, |stream, log| {
             stream.end_call(log);
             stream.seal_recovered(log, 0);
             stream.seal_drafts(log, now, |_| true);
@@ -214,10 +223,7 @@ impl Journal {
         let mut inner = self.inner.lock();
         let shut = inner.shut;
         let Some(stream) = inner.stream(id) else { return true };
-        let empty = stream.places.is_empty()
-            && stream.drafts.is_empty()
-            && stream.recovered_drafts.is_empty();
-        if !empty || (stream.handles > 0 && !shut) {
+        if !stream.is_empty() || (stream.handles > 0 && !shut) {
             return false;
         }
         let key = stream.info.key;
@@ -232,10 +238,14 @@ impl Journal {
     pub(crate) fn shut(&self, now: Stamp) {
         let inner = &mut *self.inner.lock();
         inner.shut = true;
-        for stream in inner.streams.values_mut() {
-            stream.end_call(&mut inner.log);
-            stream.seal_drafts(&mut inner.log, now, |_| true);
+        inner.close_all_lanes();
+        for id in inner.streams.values().map(|stream| stream.info.id).collect::<Vec<_>>() {
+            let lagging = inner.revoke_sources(id, true, |_| true);
+            let (stream, log) = inner.stream_and_log(id.serial);
+            stream.end_call(log);
+            stream.seal_drafts(log, now, |source| !lagging.contains(&source));
         }
+        self.lanes_stirred.notify_all();
         self.room.notify_all();
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! This file is the writers' side. `merging.rs` is the protocol's side.
 
+mod batch;
 mod dir;
 mod entry;
+mod lanes;
 mod log;
 mod merging;
 mod records;
@@ -19,8 +21,10 @@ use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
 pub use self::dir::{JournalDir, Occupancy};
+pub use self::lanes::Applicant;
+use self::lanes::Lanes;
+use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
-use self::log::{Log, MAX_ENTRIES};
 pub use self::records::{Append, Call, MAX_HELD_LINE, MAX_WRITE, Sequel, Source};
 pub use self::recover::Damage;
 use self::stream::Stream;
@@ -48,15 +52,20 @@ pub struct Usage {
     pub streams: usize,
     pub appended_records: u64,
     pub appended_bytes: u64,
+    /// Those of the appended records that came through lanes, and the lanes that there are now.
+    pub bypassed_records: u64,
+    pub lanes: usize,
 }
 
 pub struct Journal {
     inner: Mutex<Inner>,
     room: Condvar,
+    lanes_stirred: Condvar,
 }
 
 struct Inner {
     log: Log,
+    lanes: Lanes,
     host: Host,
     /// By serial, which no other stream in any of the segments has.
     streams: BTreeMap<u64, Stream>,
@@ -90,7 +99,7 @@ impl Journal {
     }
 
     pub fn append(&self, id: StreamId, append: &mut Append<'_>) -> Result<(), Refusal> {
-        let mut inner = self.inner.lock();
+        let mut inner = self.drained();
         if inner.shut {
             return Err(Refusal::Failed(Error::new(Errno::SHUTDOWN, "the mount is shutting down")));
         }
@@ -99,6 +108,13 @@ impl Journal {
         }
         if append.bytes.is_empty() {
             return Ok(());
+        }
+        if !matches!(append.sequel, Sequel::None) {
+            // Another thread's records must not come between the pieces in their shared draft.
+            inner.revoke_sources(id, false, |source| source == append.source);
+        }
+        if inner.lanes.stalled {
+            return Err(inner.shortage(id.serial));
         }
         let outcome = inner.append(id.serial, append);
         if outcome.is_ok() {
@@ -121,8 +137,10 @@ impl Journal {
     /// A process has closed a descriptor: what it left unfinished becomes a record. Fails if its record
     /// had to be dropped.
     pub fn flush(&self, id: StreamId, source: Source, now: Stamp) -> Result<(), Error> {
-        let refused = self.inner.lock().with(id, |stream, log| {
-            if stream.drafts.contains_key(&source) {
+        let mut inner = self.drained();
+        let lagging = inner.revoke_sources(id, true, |other| other == source);
+        let refused = inner.with(id, |stream, log| {
+            if lagging.is_empty() && stream.drafts.contains_key(&source) {
                 stream.seal_drafts(log, now, |other| other == source);
             }
             stream.refused.remove(&source)
@@ -130,22 +148,21 @@ impl Journal {
         refused.flatten().map_or(Ok(()), Err)
     }
 
-    /// Makes records of all that is held for one handle, and says whether the stream has any to merge.
-    pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) -> bool {
-        let pending = self.inner.lock().with(id, |stream, log| {
-            stream.seal_drafts(log, now, |source| source.handle == handle);
-            stream.pending() > 0
-        });
-        pending.unwrap_or(false)
+    /// Makes records of all that is held for one handle.
+    pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) {
+        self.drained().seal_handle(id, handle, now);
     }
 
     /// Gives back a handle from [`Journal::reopen`] or `Command::Open`.
     pub fn close(&self, id: StreamId, handle: u64, now: Stamp) {
-        self.inner.lock().with(id, |stream, log| {
+        let mut inner = self.drained();
+        inner.with(id, |stream, log| {
             if stream.open_call.as_ref().is_some_and(|open| open.source.handle == handle) {
                 stream.end_call(log);
             }
-            stream.seal_drafts(log, now, |source| source.handle == handle);
+        });
+        inner.seal_handle(id, handle, now);
+        inner.with(id, |stream, _| {
             stream.refused.retain(|source, _| source.handle != handle);
             stream.handles = stream.handles.saturating_sub(1);
         });
@@ -153,14 +170,20 @@ impl Journal {
 
     /// The length that a file will reach once this rank's records are merged, if it has any.
     pub fn promised_len(&self, key: FileKey) -> Option<u64> {
-        let inner = self.inner.lock();
+        let inner = self.drained();
         let stream = inner.streams.get(inner.open.get(&key)?)?;
         let unmerged = stream.end - stream.merged.min(stream.end) + stream.held_bytes;
         (unmerged > 0).then_some(stream.file_len + unmerged)
     }
 
-    pub fn usage(&self) -> Usage {
+    /// When a file was last appended to through a lane.
+    pub fn last_bypassed(&self, key: FileKey) -> Option<Stamp> {
         let inner = self.inner.lock();
+        Some(inner.streams.get(inner.open.get(&key)?)?.last_append)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let inner = self.drained();
         Usage {
             used_bytes: inner.log.live_bytes,
             max_bytes: inner.log.geometry.capacity(),
@@ -168,10 +191,13 @@ impl Journal {
                 .streams
                 .values()
                 .map(|stream| stream.sealed() + stream.held_bytes)
-                .sum(),
+                .sum::<u64>()
+                + u64::from(inner.lanes.stalled),
             streams: inner.streams.len(),
             appended_records: inner.appended.0,
             appended_bytes: inner.appended.1,
+            bypassed_records: inner.lanes.drained_records,
+            lanes: inner.lanes.count(),
         }
     }
 
@@ -224,6 +250,12 @@ impl Inner {
         Some(outcome)
     }
 
+    fn seal_handle(&mut self, id: StreamId, handle: u64, now: Stamp) {
+        let lagging = self.revoke_sources(id, true, |source| source.handle == handle);
+        let chosen = |source: Source| source.handle == handle && !lagging.contains(&source);
+        self.with(id, |stream, log| stream.seal_drafts(log, now, chosen));
+    }
+
     fn wake_if_due(&mut self, id: StreamId) {
         let (stream, _) = self.stream_and_log(id.serial);
         if stream.wake_at.is_some_and(|bytes| stream.pending() >= bytes)
@@ -242,20 +274,21 @@ impl Inner {
             let (stream, log) = inner.stream_and_log(serial);
             stream.room_needed(log, len) <= log.room()
         };
-        if self.log.live_entries < MAX_ENTRIES && fits(self) {
+        if self.log.can_list_more() && fits(self) {
             return Ok(());
         }
-        let turned =
-            self.log.live_entries < MAX_ENTRIES && (self.log.turn_over(false) || self.gather());
+        let turned = self.log.can_list_more() && (self.log.turn_over(false) || self.gather());
         let fitted = turned && fits(self);
-        let waiting = || self.streams.values().filter(|stream| !stream.places.is_empty());
         if !fitted || self.log.is_filling() {
-            self.woken.extend(waiting().map(|stream| (stream.info.key, stream.info.id)));
+            let waiting = self.streams.values().filter(|stream| !stream.places.is_empty());
+            self.woken.extend(waiting.map(|stream| (stream.info.key, stream.info.id)));
             (self.waker)();
         }
-        if fitted {
-            return Ok(());
-        }
+        if fitted { Ok(()) } else { Err(self.shortage(serial)) }
+    }
+
+    /// What to tell a writer to a stream when there is no room.
+    fn shortage(&self, serial: u64) -> Refusal {
         let mergeable =
             |stream: &Stream| stream.info.id.serial != serial || !stream.places.is_empty();
         if self
@@ -263,9 +296,12 @@ impl Inner {
             .values()
             .any(|stream| stream.pending() > 0 && stream.error.is_none() && mergeable(stream))
         {
-            return Err(Refusal::Full);
+            return Refusal::Full;
         }
-        let cause = waiting()
+        let cause = self
+            .streams
+            .values()
+            .filter(|stream| !stream.places.is_empty())
             .find_map(|stream| stream.error.clone())
             .or_else(|| self.log.storage_error.clone());
         let unfinished = || {
@@ -274,7 +310,7 @@ impl Inner {
                 "the journal is full of unfinished records; raise journal.max_size",
             )
         };
-        Err(Refusal::Failed(cause.unwrap_or_else(unfinished)))
+        Refusal::Failed(cause.unwrap_or_else(unfinished))
     }
 
     /// Frees a segment that only a few parts keep, such as held lines or those of a file that cannot be

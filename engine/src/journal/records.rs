@@ -29,6 +29,11 @@ pub struct Source {
 /// A system call that the kernel may deliver in several pieces.
 pub trait Call: Send {
     fn has_returned(&self) -> bool;
+
+    /// Like the opposite of [`Call::has_returned`], but where that cannot be found out, the likelier answer.
+    fn is_under_way(&self) -> bool {
+        !self.has_returned()
+    }
 }
 
 /// Whether more pieces of the same call may follow this one.
@@ -67,8 +72,9 @@ impl<'a> Append<'a> {
     }
 }
 
+#[derive(Default)]
 pub struct Draft {
-    number: u32,
+    pub number: u32,
     parts_made: u64,
     pub parts: Vec<Location>,
     len: u64,
@@ -102,12 +108,11 @@ impl Inner {
             }
             return Err(Refusal::Failed(error));
         }
-        let continues = append.continues
-            && stream.open_call.as_ref().is_some_and(|open| open.source == append.source);
+        let continues = append.continues && stream.is_in_call(append.source);
         if !continues {
             stream.end_call(log);
         }
-        let whole = stream.whole_records_in(append);
+        let whole = stream.whole_records_in(append.records, append.bytes);
         let simple = whole == append.bytes.len() && whole <= log.geometry.max_part();
         if simple
             && matches!(append.sequel, Sequel::None)
@@ -126,6 +131,23 @@ impl Inner {
             }
         }
         Ok(())
+    }
+
+    /// Takes a lane's record, and leaves another source's call open. A refusal waits for its next call.
+    pub(super) fn append_beside_call(
+        &mut self,
+        serial: u64,
+        mut append: Append<'_>,
+    ) -> Result<(), Refusal> {
+        let call = self.stream_and_log(serial).0.open_call.take();
+        let outcome = self.append(serial, &mut append);
+        let (stream, log) = self.stream_and_log(serial);
+        stream.open_call = call;
+        if let Err(Refusal::Failed(error)) = &outcome {
+            stream.abandon(log, &append, error);
+            stream.refused.insert(append.source, error.clone());
+        }
+        outcome
     }
 
     fn append_record(&mut self, serial: u64, append: &Append<'_>) -> Result<(), Refusal> {
@@ -150,21 +172,16 @@ impl Inner {
         let (stream, log) = self.stream_and_log(serial);
         let (max_part, len) = (log.geometry.max_part(), append.bytes.len() as u64);
         let max_held = log.geometry.capacity() - 2 * log.geometry.segment_len as u64;
+        let stamp = append.stamp;
         if !stream.drafts.contains_key(&append.source) {
-            stream.drafts_made = stream.drafts_made.checked_add(1).unwrap_or(1);
+            let number = stream.drafts_made.checked_add(1).unwrap_or(1);
+            stream.drafts_made = number;
+            stream.drafts.insert(append.source, Draft { number, stamp, ..Draft::default() });
+            if stream.slots > 0 {
+                self.lanes.note_draft(serial, append.source, number);
+            }
         }
-        let (number, stamp) = (stream.drafts_made, append.stamp);
-        let fresh = Draft {
-            number,
-            parts_made: 0,
-            parts: Vec::new(),
-            len: 0,
-            ready: (0, 0),
-            before_call: 0,
-            call_len: 0,
-            stamp,
-        };
-        let draft = stream.drafts.entry(append.source).or_insert(fresh);
+        let draft = self.stream_and_log(serial).0.draft(append.source);
         if !continues {
             (draft.before_call, draft.call_len) = (draft.parts.len(), 0);
         }
@@ -225,9 +242,9 @@ impl Stream {
     }
 
     /// How many of a piece's bytes complete records.
-    fn whole_records_in(&mut self, append: &Append<'_>) -> usize {
-        let bytes = append.bytes;
-        match append.records {
+    #[inline]
+    pub(super) fn whole_records_in(&mut self, records: Records, bytes: &[u8]) -> usize {
+        match records {
             Records::Writes => bytes.len(),
             Records::Close => 0,
             Records::Lines => {
@@ -240,6 +257,27 @@ impl Stream {
                 memchr::memrchr2(b'\n', b'\r', settled).map_or(0, |at| at + 1)
             }
         }
+    }
+
+    /// Gives a recovered draft back to its source, whose lane has more of it.
+    pub(super) fn resume_draft(&mut self, log: &Log, source: Source, number: u32) {
+        let numbers = |parts: &[Location]| log.header(parts[parts.len() - 1]).draft();
+        let chosen = |parts: &mut Vec<Location>| numbers(parts).0 == number;
+        if let Some(parts) = self.recovered_drafts.extract_if(.., chosen).next() {
+            let len = parts.iter().map(|at| log.header(*at).len() as u64).sum();
+            let parts_made = numbers(&parts).1;
+            self.held_bytes += len;
+            self.drafts
+                .insert(source, Draft { number, parts_made, parts, len, ..Draft::default() });
+        }
+    }
+
+    pub(super) fn is_in_call(&self, source: Source) -> bool {
+        self.open_call.as_ref().is_some_and(|open| open.source == source)
+    }
+
+    pub(super) fn has_call_under_way(&self) -> bool {
+        self.open_call.as_ref().is_some_and(|open| open.call.is_under_way())
     }
 
     /// Seals what the latest call completed, now that it is known to have returned.

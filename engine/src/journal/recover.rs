@@ -15,9 +15,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use super::entry::{ALIGN, HEADER_LEN, Header, Kind, SEGMENT_HEADER, footprint};
+use super::batch;
+use super::entry::{ALIGN, HEADER_LEN, Header, Kind, SEGMENT_HEADER, footprint, is_too_new};
+use super::lanes::Lanes;
 use super::log::{Geometry, Location, Log, Memory, Storage};
 use super::stream::{Place, Stream};
 use super::{Host, Inner, Journal, StreamInfo};
@@ -48,17 +50,35 @@ impl Journal {
         storage: Box<dyn Storage>,
         geometry: Geometry,
         segments: Vec<(u32, Memory)>,
+        opener: (RankId, Host, Stamp),
+    ) -> Result<(Self, Vec<Damage>)> {
+        Self::open_with_lanes(Lanes::default(), storage, geometry, segments, opener)
+    }
+
+    pub(super) fn open_with_lanes(
+        mut lanes: Lanes,
+        storage: Box<dyn Storage>,
+        geometry: Geometry,
+        segments: Vec<(u32, Memory)>,
         (rank, host, now): (RankId, Host, Stamp),
     ) -> Result<(Self, Vec<Damage>)> {
-        let log = Log::new(storage, geometry, segments);
+        let mut log = Log::new(storage, geometry, segments);
+        if let Some((number, _)) = log.segments().find(|(_, bytes)| is_too_new(bytes)) {
+            return Err(too_new(format_args!("journal segment {number}")));
+        }
+        lanes.settle_steps(&mut log, &host.boot);
         let (mut found, mut damage) = (BTreeMap::new(), Vec::new());
         for (number, bytes) in log.segments() {
-            scan(number, bytes, &mut found, &mut damage)?;
+            scan(number, bytes, &mut found, &mut damage);
+        }
+        for terms in lanes.terms().filter(|terms| terms.floor < 1 << 62) {
+            found.entry(terms.info.id.serial).or_default().info.get_or_insert(terms.info);
         }
         // Serials count up from zero, so one that leaves no room to count on was never written.
         found.retain(|serial, _| *serial < 1 << 62);
         let mut inner = Inner {
             log,
+            lanes,
             host,
             streams: BTreeMap::new(),
             next_serial: found.last_key_value().map_or(0, |(serial, _)| serial + 1),
@@ -73,22 +93,13 @@ impl Journal {
         }
         // Segments that hold nothing would otherwise count as in use.
         inner.log.trim();
-        Ok((Self { inner: Mutex::new(inner), room: Condvar::new() }, damage))
+        inner.replay_lanes(rank);
+        let (room, lanes_stirred) = Default::default();
+        Ok((Self { inner: Mutex::new(inner), room, lanes_stirred }, damage))
     }
 }
 
-fn scan(
-    segment: u32,
-    bytes: &[u8],
-    found: &mut BTreeMap<u64, Found>,
-    damage: &mut Vec<Damage>,
-) -> Result<()> {
-    if bytes.starts_with(&SEGMENT_HEADER[..4])
-        && bytes.len() > HEADER_LEN
-        && !bytes.starts_with(&SEGMENT_HEADER)
-    {
-        return Err(too_new(format_args!("journal segment {segment}")));
-    }
+fn scan(segment: u32, bytes: &[u8], found: &mut BTreeMap<u64, Found>, damage: &mut Vec<Damage>) {
     let mut offset = SEGMENT_HEADER.len();
     let mut unreadable_from = None;
     while offset + HEADER_LEN <= bytes.len().min(u32::MAX as usize) {
@@ -111,7 +122,11 @@ fn scan(
         } else if !header.is_spent() {
             damage.extend(unreadable_from.take().map(|offset| Damage { segment, offset }));
             let seal = header.seal();
-            if !sound() || payload.is_empty() {
+            let well_formed = kind != Kind::Batch
+                || (header.is_sealed()
+                    && (seal.first && seal.last && seal.position < 1 << 62)
+                    && batch::is_sound(batch::rows(payload, header.span()), header.span()));
+            if !sound() || payload.is_empty() || !well_formed {
                 stream.broken.insert(header.draft().0);
                 damage.push(Damage { segment, offset });
             } else if header.is_sealed() && seal.position < 1 << 62 {
@@ -126,7 +141,6 @@ fn scan(
         }
         offset += footprint(header.len());
     }
-    Ok(())
 }
 
 impl Inner {
@@ -153,7 +167,8 @@ impl Inner {
         // The parts so far of a record whose last part has not come.
         let mut open: Vec<Place> = Vec::new();
         for place in sealed {
-            let (seal, len) = (log.header(place.at).seal(), log.header(place.at).len() as u64);
+            let (header, bytes, rows) = log.entry(place.at);
+            let (seal, len) = (header.seal(), bytes.len() as u64);
             let follows = open.last().is_some_and(|last| {
                 last.position + log.header(last.at).len() as u64 == place.position
             });
@@ -167,13 +182,15 @@ impl Inner {
             open.push(place);
             if seal.last {
                 stream.places.extend(open.drain(..));
-                (stream.end, stream.last_stamp) = (place.position + len, seal.stamp);
+                (stream.end, stream.last_stamp) =
+                    (place.position + len, rows.last().map_or(seal.stamp, batch::Row::stamp));
             }
         }
 
         let unsealed = open.iter().map(|place| (log.header(place.at).draft(), false, place.at));
         held.extend(unsealed.collect::<Vec<_>>());
         held.sort_by_key(|(part, ..)| *part);
+        stream.drafts_made = held.last().map_or(0, |((number, _), ..)| *number);
         let trusted = known && stream.info.host.boot == self.host.boot;
         for draft in held.chunk_by(|a, b| a.0.0 == b.0.0) {
             let ((number, _), _, last) = draft[draft.len() - 1];
@@ -198,22 +215,29 @@ impl Inner {
         if !strays.is_empty() {
             self.adopt_strays(&stream.info, &strays, rank);
         }
-        if !stream.places.is_empty() || !stream.recovered_drafts.is_empty() {
+        // It may have nothing yet, and get records from a lane.
+        if known {
             self.streams.insert(serial, stream);
         }
     }
 
     /// Lines up parts that cannot join their file as a stream of no file, which goes to `lost+found`.
-    fn adopt_strays(&mut self, of: &StreamInfo, strays: &[Location], rank: RankId) {
+    pub(super) fn adopt_strays(
+        &mut self,
+        of: &StreamInfo,
+        strays: &[Location],
+        rank: RankId,
+    ) -> StreamId {
         let id = StreamId { rank, serial: self.next_serial };
         self.next_serial += 1;
         let mut stream = Stream::new(StreamInfo { id, file: FileId::default(), ..of.clone() });
         stream.condemned = true;
         for at in strays {
             stream.places.push_back(Place { position: stream.end, at: *at });
-            stream.end += self.log.header(*at).len() as u64;
+            stream.end += self.log.header(*at).span() as u64;
         }
         self.streams.insert(id.serial, stream);
+        id
     }
 }
 

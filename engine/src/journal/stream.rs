@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::batch;
 use super::entry::{Header, Kind, Seal, footprint};
 use super::log::{Location, Log};
 use super::records::{Draft, OpenCall, Source};
@@ -58,7 +59,11 @@ pub struct Stream {
     pub places: VecDeque<Place>,
     /// The position after the last sealed record.
     pub end: u64,
+    /// The position before which records are freed. A batch stays until all of its are.
+    pub released: u64,
     pub last_stamp: Stamp,
+    /// When a lane last brought bytes.
+    pub last_append: Stamp,
     /// For a recovered stream: what to add to its stamps, and the latest that they can be.
     pub rebase: Option<(i64, Stamp)>,
     /// A recovered stream's drafts. They are sealed once its mark is known, since the journal may have
@@ -75,6 +80,8 @@ pub struct Stream {
 
     pub handles: u32,
     pub opens: u64,
+    /// The slots of lanes that append to it.
+    pub slots: u32,
     /// The file's state is gone: the stream takes no more records.
     pub condemned: bool,
     /// The last finished epoch that this rank is sure to have kept up with.
@@ -95,7 +102,15 @@ impl Stream {
     }
 
     pub fn sealed(&self) -> u64 {
-        self.places.front().map_or(0, |place| self.end - place.position)
+        self.places.front().map_or(0, |place| self.end - place.position.max(self.released))
+    }
+
+    /// Whether it has no bytes, and no lane may have any for it.
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+            && self.drafts.is_empty()
+            && self.recovered_drafts.is_empty()
+            && self.slots == 0
     }
 
     /// Bytes that are, or are about to be, sealed and unmerged.
@@ -157,29 +172,48 @@ impl Stream {
         }
     }
 
+    /// Writes the `payload` of a batch, whose records are its first `span` bytes. There must be room.
+    pub fn push_batch(&mut self, log: &mut Log, writer: Writer, payload: &[u8], span: usize) {
+        let rows = batch::rows(payload, span);
+        let seal = self.next_seal(span, rows[0].stamp(), true, true);
+        self.last_stamp = rows[rows.len() - 1].stamp();
+        let mut header =
+            Header::new(Kind::Batch, self.info.id.serial, writer, payload).spanning(span);
+        header.set_seal(seal);
+        let at = self.push(log, header, payload);
+        self.places.push_back(Place { position: seal.position, at });
+    }
+
     /// The ranges of positions, between `from` and `to`, that the journal has.
     pub fn spans(&self, log: &Log, from: u64, to: u64) -> Vec<Range<u64>> {
         let mut spans: Vec<Range<u64>> = Vec::new();
-        for place in self.places.iter().filter(|place| (from..to).contains(&place.position)) {
-            let end = place.position + log.header(place.at).len() as u64;
-            match spans.last_mut().filter(|span| span.end == place.position) {
+        for place in &self.places {
+            let start = place.position.max(from).max(self.released);
+            let end = to.min(place.position + log.header(place.at).span() as u64);
+            match spans.last_mut().filter(|span| span.end == start) {
+                _ if start >= end => {}
                 Some(span) => span.end = end,
-                None => spans.push(place.position..end),
+                None => spans.push(start..end),
             }
         }
         spans
     }
 
-    fn stamp_of(&self, header: &Header) -> Stamp {
-        let stamp = header.seal().stamp;
+    fn rebased(&self, stamp: Stamp) -> Stamp {
         self.rebase.map_or(stamp, |(shift, latest)| stamp.shifted(shift).min(latest))
     }
 
     /// The position after the last record stamped no later than `until`.
     pub fn position_at(&self, log: &Log, until: Stamp) -> u64 {
-        let count =
-            self.places.partition_point(|place| self.stamp_of(log.header(place.at)) <= until);
-        self.places.get(count).map_or(self.end, |place| place.position)
+        let due = |stamp| self.rebased(stamp) <= until;
+        let count = self.places.partition_point(|place| due(log.header(place.at).seal().stamp));
+        let within_batch = self.places.range(..count).next_back().and_then(|place| {
+            let rows = log.entry(place.at).2;
+            let count = rows.partition_point(|row| due(row.stamp()));
+            (count < rows.len()).then(|| place.position + batch::start_of(rows, count))
+        });
+        let between = self.places.get(count).map_or(self.end, |place| place.position);
+        within_batch.unwrap_or(between).max(self.released)
     }
 
     /// The records that start at or after `from`, each with its position.
@@ -188,26 +222,59 @@ impl Stream {
         log: &'a Log,
         from: u64,
     ) -> impl Iterator<Item = (u64, RecordInfo)> + 'a {
-        let mut parts =
-            self.places.range(self.places.partition_point(|place| place.position < from)..);
+        let from = from.max(self.released);
+        let count = self.places.partition_point(|place| place.position < from);
+        let mut parts = self.places.range(count..);
+        // The batch being read: its position, its writer, its rows, and the number of the next.
+        let mut reading = self.places.range(..count).next_back().map(|place| {
+            let (header, _, rows) = log.entry(place.at);
+            let before = rows.partition_point(|row| place.position + row.end() < from);
+            (place.position, header.writer(), rows, before + 1)
+        });
         std::iter::from_fn(move || {
-            let first = parts.next()?;
-            let mut header = log.header(first.at);
-            let (stamp, writer) = (self.stamp_of(header), header.writer());
-            let mut record =
-                RecordInfo { stamp, len: header.len() as u64, crc: header.crc(), writer };
-            while !header.seal().last {
-                header = log.header(parts.next()?.at);
-                let mut crc = crc32fast::Hasher::new_with_initial_len(record.crc, record.len);
-                crc.combine(&crc32fast::Hasher::new_with_initial_len(
-                    header.crc(),
-                    header.len() as u64,
-                ));
-                record.crc = crc.finalize();
-                record.len += header.len() as u64;
+            loop {
+                if let Some((position, writer, rows, number)) = &mut reading
+                    && let Some(row) = rows.get(*number)
+                {
+                    let (start, stamp) =
+                        (batch::start_of(rows, *number), self.rebased(row.stamp()));
+                    *number += 1;
+                    let (len, crc) = (row.end() - start, row.crc());
+                    return Some((
+                        *position + start,
+                        RecordInfo { stamp, len, crc, writer: *writer },
+                    ));
+                }
+                let first = parts.next()?;
+                let (header, _, rows) = log.entry(first.at);
+                if rows.is_empty() {
+                    let rest = parts.by_ref().map(|place| log.header(place.at));
+                    return Some((first.position, self.join(header, rest)?));
+                }
+                reading = Some((first.position, header.writer(), rows, 0));
             }
-            Some((first.position, record))
         })
+    }
+
+    /// Describes the record that starts with `header`, and takes its other parts from `rest`.
+    fn join<'a>(
+        &self,
+        mut header: &'a Header,
+        mut rest: impl Iterator<Item = &'a Header>,
+    ) -> Option<RecordInfo> {
+        let (stamp, writer) = (self.rebased(header.seal().stamp), header.writer());
+        let mut record = RecordInfo { stamp, len: header.len() as u64, crc: header.crc(), writer };
+        while !header.seal().last {
+            header = rest.next()?;
+            let mut crc = crc32fast::Hasher::new_with_initial_len(record.crc, record.len);
+            crc.combine(&crc32fast::Hasher::new_with_initial_len(
+                header.crc(),
+                header.len() as u64,
+            ));
+            record.crc = crc.finalize();
+            record.len += header.len() as u64;
+        }
+        Some(record)
     }
 
     /// Copies the bytes from `from` up to `to`, or up to the first that the journal lacks.
@@ -216,7 +283,7 @@ impl Stream {
         for place in self.places.range(first..) {
             let rest = from
                 .checked_sub(place.position)
-                .and_then(|skip| log.payload(place.at).get(skip as usize..));
+                .and_then(|skip| log.entry(place.at).1.get(skip as usize..));
             let Some(rest) = rest.filter(|_| from < to) else { return };
             let wanted = &rest[..rest.len().min((to - from) as usize)];
             out.extend_from_slice(wanted);
@@ -226,7 +293,13 @@ impl Stream {
 
     /// Spends at most `limit` of the parts before `to`, and says whether that was all of them.
     pub fn release(&mut self, log: &mut Log, to: u64, limit: usize) -> bool {
-        let count = self.places.partition_point(|place| place.position < to);
+        let mut count = self.places.partition_point(|place| place.position < to);
+        if let Some(last) = self.places.range(..count).next_back()
+            && let (header, _, [_, ..]) = log.entry(last.at)
+            && last.position + header.span() as u64 > to
+        {
+            (count, self.released) = (count - 1, self.released.max(to));
+        }
         for place in self.places.drain(..count.min(limit)) {
             log.spend(place.at);
         }

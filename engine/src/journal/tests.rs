@@ -1,5 +1,6 @@
 //! A journal with one stream, and the means to write to it, merge it and kill it.
 
+mod lanes;
 mod recovery;
 mod room;
 mod rules;

@@ -88,6 +88,11 @@ fn render(report: &RankReport) -> String {
             "Write calls taken into the journal.",
             counters.appended_records as f64,
         ),
+        (
+            "bypassed_records_total",
+            "Those of the write calls that bypassed the kernel.",
+            counters.bypassed_records as f64,
+        ),
         ("appended_bytes_total", "Bytes taken into the journal.", counters.appended_bytes as f64),
         (
             "journal_seconds_total",

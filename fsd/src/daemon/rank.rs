@@ -262,6 +262,7 @@ impl Rank {
                 dir: self.card.journal_dir.clone(),
                 used_bytes: usage.used_bytes,
                 max_bytes: usage.max_bytes,
+                lanes: usage.lanes as u64,
             },
             backlog_bytes: usage.backlog_bytes,
             files: usage.streams as u64,
@@ -273,6 +274,7 @@ impl Rank {
             counters: Counters {
                 appended_records: usage.appended_records,
                 appended_bytes: usage.appended_bytes,
+                bypassed_records: usage.bypassed_records,
                 journal_ns: 0,
                 merge: status.counters,
             },

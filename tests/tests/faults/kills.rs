@@ -5,8 +5,8 @@ use std::io::{Read, Seek, SeekFrom};
 use std::thread::sleep;
 use std::time::Duration;
 
-use plaitfs_tests::Rank;
 use plaitfs_tests::records::MAX_WRITERS;
+use plaitfs_tests::{Rank, bypass};
 use rustix::process::Signal;
 
 use crate::load::{FILE, Load, audit};
@@ -64,6 +64,7 @@ fn random_kills_and_suspensions_lose_no_acknowledged_record() {
     }
     loads.iter().for_each(Load::await_sync);
     writers.extend(loads.into_iter().map(Load::stop));
+    bypass::assert_taken_if_preloaded(&cluster);
     cluster.unmount_all();
 
     let bytes = fs::read(cluster.main_file(FILE)).unwrap();

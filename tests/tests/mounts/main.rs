@@ -1,6 +1,7 @@
 //! Tests on real mounts. They are one program, because linking takes longer than most of them.
 
 mod bad_input;
+mod bypass;
 mod command;
 mod everyday;
 mod inspect;

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, IoSlice, Write};
 use std::os::unix::fs::OpenOptionsExt;
 
-use plaitfs_tests::{Cluster, Run, wait_until};
+use plaitfs_tests::{Cluster, Run, bypass, wait_until};
 use rustix::fs::{OFlags, fcntl_setfl};
 
 const LINES: usize = 3000;
@@ -65,6 +65,7 @@ fn buffered_and_unbuffered_programs_tear_no_line() {
     for name in ["stdio.log", "awk.csv", "tee.log", "cat.log", "dd.csv", "python.log", "crlf.csv"] {
         assert_lines_whole(&cluster[0].read(name), LINES);
     }
+    bypass::assert_taken_if_preloaded(&cluster);
 }
 
 #[test]
@@ -126,6 +127,7 @@ fn a_write_or_writev_that_the_kernel_splits_is_one_record() {
     let mut found = runs(&cluster[1].path("mixed"));
     found.retain(|(byte, _)| *byte != 0);
     assert_eq!(found, (1..).zip(lengths).collect::<Vec<_>>());
+    bypass::assert_taken_if_preloaded(&cluster);
 }
 
 #[test]

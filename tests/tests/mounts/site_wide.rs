@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use plaitfs_tests::{Cluster, Run, patience, programs};
 
-fn site(ranks: usize) -> Cluster {
+pub fn site(ranks: usize) -> Cluster {
     assert!(rustix::process::geteuid().is_root(), "a site-wide mount needs root");
     let cluster = Cluster::of(ranks).local_backing().config("allow_other = true").start();
     for dir in [cluster.root(), &cluster[0].backing] {
@@ -70,4 +70,12 @@ fn fsx_passes_on_a_plain_file_and_on_one_that_is_open_for_appending() {
             .succeeds();
         assert!(output.contains("A-OK"), "{output}");
     }
+}
+
+#[test]
+fn a_mount_by_root_has_the_type_of_any_other() {
+    let cluster = site(1);
+    let kind =
+        cluster.command("findmnt").args(["-no", "FSTYPE"]).arg(&cluster[0].mountpoint).succeeds();
+    assert_eq!(kind, "fuse.plait\n");
 }

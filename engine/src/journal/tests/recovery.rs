@@ -51,7 +51,7 @@ fn written(records: Records, texts: &[&str]) -> Segments {
 }
 
 /// The rest of a segment, from the header of the entry whose payload starts with `text`.
-fn entry<'a>(segments: &'a mut Segments, text: &str) -> &'a mut [u8] {
+pub fn entry<'a>(segments: &'a mut Segments, text: &str) -> &'a mut [u8] {
     let found = segments.iter_mut().find_map(|(_, bytes)| {
         let at = memchr::memmem::find(bytes, text.as_bytes())?;
         Some(&mut bytes[at - HEADER_LEN..])

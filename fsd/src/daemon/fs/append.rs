@@ -137,8 +137,7 @@ impl Fs {
     /// Appends if that needs no waiting. Gives None if it does, and [`Fs::write`] must follow.
     pub fn try_append(&self, caller: &Caller, piece: &Piece<&[u8]>) -> Option<Result<()>> {
         let handle = self.handle(piece.handle).ok()?;
-        let privileged = piece.drop_privileges
-            && handle.node.mode.load(Relaxed) & (libc::S_ISUID | libc::S_ISGID) != 0;
+        let privileged = piece.drop_privileges && handle.node.is_privileged();
         let (_, stream) = handle
             .stream()
             .filter(|_| piece.is_append(&handle) && !piece.is_synchronous() && !privileged)?;
@@ -168,7 +167,8 @@ impl Fs {
         take: impl FnOnce(&mut Append<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let (bytes, node) = (piece.bytes.as_ref(), &handle.node);
-        let (writer, stamp) = (self.callers.writer(caller, piece.process), Stamp::now());
+        let stamp = Stamp::now();
+        let writer = self.writers.writer(caller, piece.process, stamp);
         let (continues, sequel, call) =
             self.callers.examine(caller, node.last_call.lock().as_ref(), bytes.len());
         let source = Source { handle: handle.id, process: piece.process };

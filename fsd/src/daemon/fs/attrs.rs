@@ -65,6 +65,13 @@ pub fn kind(stat: &Statx) -> FileType {
     FileType::from_raw_mode(stat.stx_mode.into())
 }
 
+impl Node {
+    /// Whether a write may have to clear set-user-id or set-group-id, which only the kernel can tell.
+    pub(super) fn is_privileged(&self) -> bool {
+        self.mode.load(Relaxed) & (libc::S_ISUID | libc::S_ISGID) != 0
+    }
+}
+
 impl Fs {
     /// An active file has a pin, so one that was found by name and has one link costs nothing more.
     /// Otherwise be `thorough`: the one link may be the pin.
@@ -113,14 +120,18 @@ impl Fs {
                 stat.stx_size = stat.stx_size.max(promised);
                 // Programs that copy sparse files take a file with no blocks for one long hole.
                 stat.stx_blocks = stat.stx_blocks.max(stat.stx_size.div_ceil(512));
-                let appended = Duration::from_nanos(
-                    node.appended.load(Relaxed).saturating_add(self.wall_offset) as u64,
-                );
+                let bypassed = self.journal.last_bypassed(view.listing.key).unwrap_or_default();
+                let appended = node.appended.load(Relaxed).max(bypassed.0);
+                let appended =
+                    Duration::from_nanos(appended.saturating_add(self.wall_offset) as u64);
                 for time in [&mut stat.stx_mtime, &mut stat.stx_ctime] {
                     let latest = (time.tv_sec, time.tv_nsec)
                         .max((appended.as_secs() as i64, appended.subsec_nanos()));
                     (time.tv_sec, time.tv_nsec) = latest;
                 }
+            }
+            if node.is_privileged() {
+                self.journal.revoke_file(view.listing.key);
             }
             self.watch(node, &view.listing);
         }

@@ -1,5 +1,4 @@
-//! What `/proc` says about a writing thread: its process, its task, and whether it is still in the same
-//! system call.
+//! What `/proc` says about a writing thread: whether it is still in the same system call.
 //!
 //! The kernel splits a long `write` or `writev`, and marks the pieces in no way. But a thread's count of
 //! write calls, `syscw`, stands still until the call returns.
@@ -15,18 +14,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
-use plaitfs_engine::format::Writer;
 use plaitfs_engine::journal::{Call, Sequel};
 
 use super::nodes::Node;
 use super::{Caller, Fs};
 
-/// In order of precedence: an `mpirun` inside a batch job inherits the job's own `SLURM_PROCID`.
-const RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
-
-/// A thread id may be used again, and a process may exec with a new environment.
-const WRITER_LIFE: Duration = Duration::from_secs(1);
-const MAX_WRITERS: usize = 16_384;
 const MAX_COUNTERS: usize = 128;
 
 /// Asynchronous writes leave the count unchanged, and some threads have none to read. A call is then
@@ -41,7 +33,6 @@ struct Counter(File);
 type Probe = (Arc<Counter>, SyncSender<Option<u64>>);
 
 pub struct Callers {
-    writers: Mutex<HashMap<(u32, u64), (Writer, Instant)>>,
     counters: Mutex<HashMap<u32, Arc<Counter>>>,
     /// The most page fragments in one request, and so the fewest bytes in a piece that is not the last.
     max_pages: AtomicUsize,
@@ -106,20 +97,28 @@ impl LastCall {
         self.0.at.elapsed()
             > if self.0.full && self.0.count.is_some() { QUIET_FULL_CALL } else { QUIET_CALL }
     }
+
+    /// Reading the count blocks while its process execs, and an exec waits for this mount to close its
+    /// files. So a thread that holds no lock reads it, and is not waited for long.
+    fn is_known_to_have_returned(&self) -> Option<bool> {
+        let CallState { count, returned, prober, .. } = &*self.0;
+        if returned.load(Relaxed) || self.has_gone_quiet() {
+            return Some(true);
+        }
+        let (counter, count) = count.as_ref()?;
+        let (reply, now) = sync_channel(1);
+        prober.try_send((counter.clone(), reply)).ok()?;
+        Some(now.recv_timeout(PROBE_WAIT).ok()? != Some(*count))
+    }
 }
 
 impl Call for LastCall {
-    /// Reading the count blocks while its process execs, and an exec waits for this mount to close its
-    /// files. So a thread that holds no lock reads it, and is not waited for long.
     fn has_returned(&self) -> bool {
-        let CallState { count, returned, prober, .. } = &*self.0;
-        if returned.load(Relaxed) || self.has_gone_quiet() {
-            return true;
-        }
-        let Some((counter, count)) = count else { return false };
-        let (reply, now) = sync_channel(1);
-        prober.try_send((counter.clone(), reply)).is_ok()
-            && now.recv_timeout(PROBE_WAIT).is_ok_and(|now| now != Some(*count))
+        self.is_known_to_have_returned() == Some(true)
+    }
+
+    fn is_under_way(&self) -> bool {
+        self.is_known_to_have_returned().map_or(self.0.full, |returned| !returned)
     }
 }
 
@@ -129,36 +128,12 @@ impl Callers {
         let probe =
             move || probes.into_iter().for_each(|(counter, reply)| _ = reply.send(counter.read()));
         std::thread::Builder::new().name("prober".into()).spawn(probe)?;
-        Ok(Self {
-            writers: Mutex::default(),
-            counters: Mutex::default(),
-            max_pages: AtomicUsize::new(32),
-            prober,
-        })
+        Ok(Self { counters: Mutex::default(), max_pages: AtomicUsize::new(32), prober })
     }
 
     /// The length of every piece of a `write` but the last, however its buffer lies across pages.
     fn max_write(&self) -> usize {
         (self.max_pages.load(Relaxed) - 1) * rustix::param::page_size() + 1
-    }
-
-    pub fn writer(&self, caller: &Caller, process: u64) -> Writer {
-        let key = (caller.thread, process);
-        if let Some((writer, _)) =
-            self.writers.lock().get(&key).filter(|(_, at)| at.elapsed() < WRITER_LIFE)
-        {
-            return *writer;
-        }
-        let environment =
-            std::fs::read(format!("/proc/{}/environ", caller.thread)).unwrap_or_default();
-        let pid = caller.status("Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(caller.thread);
-        let writer = Writer { pid, task: task_in(&environment) };
-        let mut writers = self.writers.lock();
-        if writers.len() >= MAX_WRITERS {
-            writers.clear();
-        }
-        writers.insert(key, (writer, Instant::now()));
-        writer
     }
 
     fn count(&self, thread: u32) -> Option<(Arc<Counter>, u64)> {
@@ -228,25 +203,4 @@ impl Fs {
             call.0.returned.store(true, Relaxed);
         }
     }
-}
-
-fn task_in(environment: &[u8]) -> Option<u32> {
-    let number = |name: &str| {
-        let value = |entry: &[u8]| {
-            str::from_utf8(entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?)
-                .ok()?
-                .parse()
-                .ok()
-        };
-        environment.split(|byte| *byte == 0).find_map(value)
-    };
-    let (rank, element) =
-        (RANK_VARIABLES.into_iter().find_map(number), number("SLURM_ARRAY_TASK_ID"));
-    // In an array of jobs of one task each, it is the element that tells them apart.
-    let lone = rank == Some(0)
-        && ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
-            .into_iter()
-            .filter_map(number)
-            .all(|size| size == 1);
-    element.filter(|_| lone).or(rank).or(element)
 }

@@ -4,6 +4,7 @@
 
 mod append;
 mod attrs;
+mod bypass;
 mod callers;
 mod contents;
 mod handles;
@@ -11,7 +12,9 @@ mod locks;
 mod names;
 mod nodes;
 mod owners;
+mod pulse;
 mod waits;
+mod writers;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -47,7 +50,10 @@ pub struct Fs {
     next_handle: AtomicU64,
     journal_ns: AtomicU64,
     callers: callers::Callers,
+    /// For preloaded processes to map.
+    pulse: std::fs::File,
     waits: waits::Waits,
+    writers: writers::Writers,
 }
 
 impl Fs {
@@ -61,6 +67,7 @@ impl Fs {
     ) -> Result<Self> {
         Ok(Self {
             nodes: nodes::Nodes::new(&backing)?,
+            pulse: bypass::start(journal.clone())?,
             backing,
             journal,
             engine,
@@ -74,6 +81,7 @@ impl Fs {
             journal_ns: AtomicU64::new(0),
             callers: callers::Callers::new()?,
             waits: waits::Waits::default(),
+            writers: writers::Writers::default(),
         })
     }
 

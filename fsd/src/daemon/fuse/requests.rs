@@ -7,10 +7,12 @@ use std::time::SystemTime;
 
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
-    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
+    WriteFlags,
 };
+use plaitfs_preload::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
 use super::convert::{
@@ -446,6 +448,26 @@ impl Filesystem for Adapter {
                 Ok(offset) => reply.offset(offset as i64),
                 Err(error) => reply.error(errno(fs, &error)),
             }
+        });
+    }
+
+    fn ioctl(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        input: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {
+            return reply.error(Errno::ENOTTY);
+        };
+        self.serve(request, move |fs, caller| match fs.grant(caller, handle.0, &message) {
+            Ok(answer) => reply.ioctl(0, &answer),
+            Err(error) => reply.error(errno(fs, &error)),
         });
     }
 

@@ -1,0 +1,60 @@
+//! Serves the library that `plait exec` preloads. Its authority is the descriptor that it asks through.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use plaitfs_engine::Result;
+use plaitfs_engine::journal::{Applicant, Journal};
+use plaitfs_preload::grant::{Message, Request, socket_name};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
+
+use super::{Caller, Fs, pulse};
+
+/// Starts the thread that drains the lanes, and gives its pulse.
+pub fn start(journal: Arc<Journal>) -> Result<File> {
+    pulse::spawn("lanes", move || journal.tend_lanes())
+}
+
+impl Fs {
+    pub fn grant(&self, caller: &Caller, handle: u64, message: &Message) -> Result<Message> {
+        let (request, handle, caller) = (Request::decode(message), self.handle(handle)?, *caller);
+        // A thread outside our pid namespace cannot be told from another.
+        let suits =
+            handle.access == OFlags::WRONLY && !handle.node.is_privileged() && caller.thread != 0;
+        let (_, stream) = handle.stream().filter(|_| suits).ok_or(Errno::PERM)?;
+        self.call_has_returned(&caller, &handle.node);
+        let applicant = Applicant {
+            stream,
+            handle: handle.id,
+            records: handle.rule.records,
+            process: self.writers.process(&caller),
+            writer: Box::new(move || caller.identify()),
+        };
+        let (grant, lane) = self.journal.grant(request, applicant)?;
+        if let Some(lane) = lane {
+            self.send(&lane, grant.lane, request.socket)?;
+        }
+        Ok(grant.encode())
+    }
+
+    fn send(&self, lane: &File, id: u64, socket: u64) -> Result<()> {
+        let files = [lane.as_fd(), self.pulse.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&files));
+        rustix::net::sendmsg_addr(
+            UnixDatagram::unbound()?,
+            &SocketAddrUnix::new_abstract_name(&socket_name(socket))?,
+            &[IoSlice::new(&id.to_ne_bytes())],
+            &mut rights,
+            SendFlags::DONTWAIT,
+        )?;
+        Ok(())
+    }
+}

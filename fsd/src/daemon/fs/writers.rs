@@ -1,0 +1,122 @@
+//! Who a writing thread is: its process, and that process's task.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use plaitfs_engine::Stamp;
+use plaitfs_engine::format::Writer;
+
+use super::Caller;
+
+/// In order of precedence: an `mpirun` inside a batch job inherits the job's own `SLURM_PROCID`.
+const RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// A thread id may be used again.
+const WRITER_LIFE: Duration = Duration::from_secs(1);
+/// No process execs, and so changes its environment, between two writes that are closer than this.
+const SHORTEST_EXEC: Duration = Duration::from_micros(150);
+const MAX_WRITERS: usize = 16_384;
+const MAX_ENVIRONMENTS: usize = 128;
+
+#[derive(Clone, Copy)]
+struct Known {
+    /// The kernel's lock owner.
+    process: u64,
+    writer: Writer,
+    identified: Stamp,
+    wrote: Stamp,
+}
+
+/// Both maps are by thread.
+#[derive(Default)]
+pub struct Writers {
+    known: Mutex<HashMap<u32, Known>>,
+    /// An open `/proc/TID/environ` reads as empty once its process has exec'd.
+    environments: Mutex<HashMap<u32, Arc<File>>>,
+}
+
+fn insert_within<T>(map: &Mutex<HashMap<u32, T>>, limit: usize, thread: u32, value: T) {
+    let mut map = map.lock();
+    if map.len() >= limit {
+        map.clear();
+    }
+    map.insert(thread, value);
+}
+
+impl Caller {
+    pub(super) fn identify(&self) -> Writer {
+        Writer { pid: self.pid(), task: self.task().0 }
+    }
+
+    fn pid(&self) -> u32 {
+        self.status("Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(self.thread)
+    }
+
+    /// With the file that it was read from.
+    fn task(&self) -> (Option<u32>, Option<File>) {
+        let (file, mut text) =
+            (File::open(format!("/proc/{}/environ", self.thread)).ok(), Vec::with_capacity(8192));
+        file.iter().for_each(|mut file| _ = file.read_to_end(&mut text));
+        (task_in(&text), file)
+    }
+}
+
+impl Writers {
+    pub fn writer(&self, caller: &Caller, process: u64, now: Stamp) -> Writer {
+        let before = self.known.lock().get_mut(&caller.thread).and_then(|known| {
+            let valid = known.process == process && now.since(known.identified) < WRITER_LIFE;
+            valid.then(|| std::mem::replace(known, Known { wrote: now, ..*known }))
+        });
+        let unchanged =
+            |known: &Known| now.since(known.wrote) < SHORTEST_EXEC || self.is_same_program(caller);
+        if let Some(known) = before.filter(unchanged) {
+            return known.writer;
+        }
+        let (pid, identified) =
+            before.map_or_else(|| (caller.pid(), now), |it| (it.writer.pid, it.identified));
+        let (task, file) = caller.task();
+        if let Some(file) = file {
+            insert_within(&self.environments, MAX_ENVIRONMENTS, caller.thread, Arc::new(file));
+        }
+        let known = Known { process, writer: Writer { pid, task }, identified, wrote: now };
+        insert_within(&self.known, MAX_WRITERS, caller.thread, known);
+        known.writer
+    }
+
+    fn is_same_program(&self, caller: &Caller) -> bool {
+        let file = self.environments.lock().get(&caller.thread).cloned();
+        file.is_some_and(|file| file.read_at(&mut [0], 0).is_ok_and(|len| len == 1))
+    }
+
+    /// The process of a thread that has just appended. An `ioctl` does not name it.
+    pub fn process(&self, caller: &Caller) -> Option<u64> {
+        let known = *self.known.lock().get(&caller.thread)?;
+        (Stamp::now().since(known.wrote) < WRITER_LIFE).then_some(known.process)
+    }
+}
+
+fn task_in(environment: &[u8]) -> Option<u32> {
+    let number = |name: &str| {
+        let value = |entry: &[u8]| {
+            str::from_utf8(entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?)
+                .ok()?
+                .parse()
+                .ok()
+        };
+        environment.split(|byte| *byte == 0).find_map(value)
+    };
+    let (rank, element) =
+        (RANK_VARIABLES.into_iter().find_map(number), number("SLURM_ARRAY_TASK_ID"));
+    // In an array of jobs of one task each, it is the element that tells them apart.
+    let lone = rank == Some(0)
+        && ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
+            .into_iter()
+            .filter_map(number)
+            .all(|size| size == 1);
+    element.filter(|_| lone).or(rank).or(element)
+}

@@ -41,7 +41,7 @@ fn sound_segments(mut bytes: &[u8]) -> Vec<(u32, Vec<u8>)> {
             &[0; 8],
             &wide(draft)[..4],
             &wide(part),
-            &[kind % 4],
+            &[kind % 5],
         ]
         .concat();
         let seal = [&wide(position)[..], &wide(stamp), &[flags & 3]].concat();

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::control::{self, Request};
 use crate::inspect::Inspect;
-use crate::{exec, launch, locate, profile, run, show};
+use crate::{doctor, exec, launch, locate, manual, mount_helper, profile, run, show};
 
 /// Append to one file from every node of a cluster
 #[derive(Parser)]
@@ -87,7 +87,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Merge a dead rank's journal without mounting
+    /// Merge dead ranks' journals without mounting: all on this node, or the one that --journal-dir names
     Recover {
         backing: PathBuf,
         #[command(flatten)]
@@ -106,6 +106,21 @@ pub enum Command {
     /// Show or check the configuration
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Check this node, and any backing, mountpoint or configuration; say how to fix what is wrong
+    ///
+    /// A path on a mount, given alone, is checked with that mount's own backing, journal and rails. The status
+    /// is 1 if a check fails; warnings leave it 0.
+    Doctor {
+        #[command(flatten)]
+        mount: Mount,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    ManPages {
+        /// Where man1 and man8 go, such as ~/.local/share/man
+        dir: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]
@@ -160,22 +175,30 @@ pub fn print(text: impl std::fmt::Display) -> Result<()> {
     Ok(write!(std::io::stdout(), "{text}")?)
 }
 
+/// One line on standard error, in one write, so that the lines of ranks under one launcher do not mix.
+pub fn warn(text: impl std::fmt::Display) {
+    let line = format!("plait: {}\n", text.to_string().replace('\n', " "));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
 /// Turns an outcome into an exit status, and an error into one line.
 pub fn exit(outcome: Result<ExitCode>, failure: u8) -> ExitCode {
     match outcome {
         Ok(status) => status,
         Err(error) if error.errno() == Errno::PIPE => ExitCode::SUCCESS,
         Err(error) => {
-            // One write, so that the lines of ranks under one launcher do not mix.
-            let _ = std::io::stderr()
-                .write_all(format!("plait: {}\n", error.to_string().replace('\n', " ")).as_bytes());
+            warn(error);
             ExitCode::from(failure)
         }
     }
 }
 
 pub fn main() -> ExitCode {
+    if let Some(status) = mount_helper::run() {
+        return status;
+    }
     let outcome = match Cli::parse().command {
+        Command::Doctor { mount } => return exit(doctor::run(&mount), 1),
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
         Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
         Command::Exec { command } => return exit(exec::exec(&command), run::FAILED),
@@ -191,6 +214,8 @@ pub fn main() -> ExitCode {
         }),
         Command::Status { path, json, watch } => show::status(&path, json, watch),
         Command::Profile { backing, json } => profile::compare(&backing, json),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { dir } => manual::man_pages(&dir),
         Command::Config(ConfigCommand::Show { mount }) => {
             mount.config().and_then(|config| print(config.show()))
         }

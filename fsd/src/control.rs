@@ -93,6 +93,12 @@ impl Connection {
         )))
     }
 
+    /// The daemon's process id.
+    pub fn pid(&self) -> Option<i32> {
+        let daemon = rustix::net::sockopt::socket_peercred(self.0.get_ref()).ok()?;
+        Some(daemon.pid.as_raw_pid())
+    }
+
     pub fn call(&mut self, request: &Request) -> Result<Response> {
         let allowed = match request {
             Request::Sync { timeout, .. }
@@ -109,6 +115,7 @@ impl Connection {
             Err(error) if error.errno() == Errno::AGAIN => {
                 Err(Error::new(Errno::TIMEDOUT, "the daemon does not answer"))
             }
+            Err(error) if error.errno() == Errno::CONNRESET => Err(died()),
             Err(error) => Err(error),
         }
     }

@@ -23,7 +23,7 @@ pub struct Greeting {
 }
 
 /// One of the programs that are installed beside this one.
-fn sibling(name: &str) -> Result<PathBuf> {
+pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
     if !path.exists() {
         let hint = if name == "plait-mpi" {

@@ -6,13 +6,17 @@
 
 pub mod cli;
 pub mod control;
+pub mod doctor;
 mod exec;
 mod inspect;
 pub mod launch;
 pub mod locate;
+mod manual;
+mod mount_helper;
 pub mod places;
 pub mod profile;
 pub mod report;
 pub mod run;
 mod show;
+pub mod signals;
 pub mod survey;

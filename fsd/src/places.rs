@@ -64,25 +64,30 @@ impl Places {
         self.journal_dir.clone().map_or_else(|| self.private_file(&format!("{backing:.16}")), Ok)
     }
 
-    /// A name that belongs to this mountpoint, in a node-local directory that only this user can enter.
+    /// A name in the private directory that belongs to this mountpoint.
     pub fn private_file(&self, kind: &str) -> Result<PathBuf> {
-        let user = rustix::process::geteuid().as_raw();
-        // Not under /tmp, which is often in memory or cleared at boot.
-        let dir = PathBuf::from(format!("/var/tmp/plait-{user}"));
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&dir)
-            .context(|| format!("cannot create {dir:?}"))?;
-        let meta = fs::symlink_metadata(&dir)?;
-        if !meta.is_dir() || meta.uid() != user || meta.mode() & 0o077 != 0 {
-            return Err(invalid(format!(
-                "{dir:?} is not this user's private directory; remove it, or pass --journal-dir"
-            )));
-        }
         let mountpoint = crc32fast::hash(self.mountpoint.as_os_str().as_encoded_bytes());
-        Ok(dir.join(format!("{kind}-{mountpoint:08x}")))
+        Ok(private_dir()?.join(format!("{kind}-{mountpoint:08x}")))
     }
+}
+
+/// A node-local directory that only this user can enter.
+pub fn private_dir() -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    // Not under /tmp, which is often in memory or cleared at boot.
+    let dir = PathBuf::from(format!("/var/tmp/plait-{user}"));
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&dir)
+        .context(|| format!("cannot create {dir:?}"))?;
+    let meta = fs::symlink_metadata(&dir)?;
+    if !meta.is_dir() || meta.uid() != user || meta.mode() & 0o077 != 0 {
+        return Err(invalid(format!(
+            "{dir:?} is not this user's private directory; remove it, or pass --journal-dir"
+        )));
+    }
+    Ok(dir)
 }
 
 /// Canonicalises as much of a path as can be entered. The rest may not exist yet, or be a dead mount.

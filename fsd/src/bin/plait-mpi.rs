@@ -13,7 +13,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use plaitfs::cli::{self, Cli, Command, invalid};
 use plaitfs::control::{from_line, to_line};
 use plaitfs::launch::{Daemon, Greeting};
-use plaitfs::run::forwarding_signals;
+use plaitfs::signals::forwarding_signals;
 use plaitfs::survey::this_host;
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;

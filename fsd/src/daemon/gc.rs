@@ -1,6 +1,6 @@
 //! `plait recover` and `plait gc`: ranks with no mount, which clear up after dead ones.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -45,11 +45,24 @@ async fn start(
     Ok(rank)
 }
 
+/// Merges the journal that is named, or else every dead one on this host. Tries all, and gives the first error.
 pub async fn recover(config: &Config) -> Result<()> {
-    let dir = config.journal.dir.as_deref();
-    let dir = dir.ok_or_else(|| {
-        invalid("pass --journal-dir; `plait status BACKING` lists the dead journals")
-    })?;
+    if let Some(dir) = &config.journal.dir {
+        return recover_journal(config, dir).await;
+    }
+    let dead = open(config)?.1.into_iter().filter(|entry| entry.state == Health::Dead);
+    let dirs: BTreeSet<_> = dead.map(|entry| entry.journal_dir).collect();
+    if dirs.is_empty() {
+        return print("no dead rank has a journal on this node\n");
+    }
+    let mut outcome = Ok(());
+    for dir in &dirs {
+        outcome = outcome.and(recover_journal(config, dir).await);
+    }
+    outcome
+}
+
+async fn recover_journal(config: &Config, dir: &Path) -> Result<()> {
     let (backing, ranks) = open(config)?;
     if !JournalDir::exists(dir) {
         return Err(invalid(format!(

@@ -1,6 +1,7 @@
 //! `plaitd`: the commands that run a rank. `plait` starts it, with its own arguments.
 
 mod control;
+mod doctor;
 mod driver;
 mod fs;
 mod fuse;
@@ -49,6 +50,7 @@ fn run(Cli { handshake, command }: Cli) -> Result<()> {
             Command::Gc { backing, forget, flags } => {
                 gc::collect(&cli::load(&Flags { backing: Some(backing), ..flags })?, &forget).await
             }
+            Command::Doctor { mount } => doctor::report(&mount),
             _ => Err(invalid("plaitd is started by plait, and is not for running by hand")),
         }
     });

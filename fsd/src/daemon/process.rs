@@ -34,6 +34,10 @@ pub fn prepare() {
     unsafe {
         // A file size limit must give `EFBIG`, not kill the daemon.
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // A scheduler sends these to every process of a job, to say that its time is nearly up.
+        for warning in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGXCPU] {
+            libc::signal(warning, libc::SIG_IGN);
+        }
         // Blocks are allocated and freed all the time, by many threads. They should come from one heap
         // that keeps its pages while busy; `release_memory` gives them back.
         libc::mallopt(libc::M_ARENA_MAX, 1);
@@ -65,7 +69,8 @@ pub fn start_logging(level: &str) {
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false);
-    tracing_subscriber::registry().with(format).with(filter).init();
+    // `plait recover` starts one rank after another, and the first sets this up for all.
+    let _ = tracing_subscriber::registry().with(format).with(filter).try_init();
 }
 
 /// Lets go of the launcher's pipes and working directory.

@@ -1,0 +1,179 @@
+//! Checks of the backing: that it behaves as docs/format.md assumes, and that no records are stranded.
+//!
+//! They run on one node, so they cannot prove that a filesystem keeps its rules between nodes.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Barrier;
+
+use plaitfs_config::Config;
+use plaitfs_engine::backing::{Backing, random_bytes};
+use plaitfs_engine::format::layout::STATE_DIR;
+use plaitfs_engine::{Context, Result};
+use rustix::fs::{FlockOperation, fcntl_lock, flock};
+use rustix::io::Errno;
+
+use super::Finding;
+use crate::cli::invalid;
+use crate::locate::{self, Filesystem};
+use crate::places::resolve;
+use crate::survey::{self, Health};
+
+const BACKING: &str = "backing";
+const RACERS: usize = 4;
+const RACES: usize = 8;
+/// The options of NFS and Lustre under which a lock succeeds, and means nothing to other nodes.
+const LOCAL_LOCKS: [&str; 5] =
+    ["nolock", "local_lock=all", "local_lock=flock", "local_lock=posix", "localflock"];
+const NODE_LOCAL: [&str; 6] = ["btrfs", "ext4", "overlay", "tmpfs", "xfs", "zfs"];
+
+pub fn backing(config: &Config) -> Vec<Finding> {
+    let Some(path) = &config.backing else { return Vec::new() };
+    examine(path).unwrap_or_else(|error| {
+        let fix = match error.errno() {
+            Errno::NOTCONN => {
+                "its daemon is dead; mount again, or run `plait recover` on its backing"
+            }
+            Errno::NOSPC | Errno::DQUOT => "free some space there",
+            _ => "name a directory that exists, and that you can write to",
+        };
+        vec![Finding::refusal(BACKING, error, fix)]
+    })
+}
+
+fn examine(path: &Path) -> Result<Vec<Finding>> {
+    let path = resolve(path)?;
+    let filesystem = locate::filesystem_of(&path)?;
+    let used = path.join(STATE_DIR).exists().then(|| Backing::open(&path)).transpose()?;
+    let unique = u64::from_le_bytes(random_bytes());
+    let scratch = path.join(format!("{STATE_DIR}.doctor-{unique:x}"));
+    fs::create_dir(&scratch).context(|| format!("cannot write in {path:?}"))?;
+
+    let Filesystem { kind, .. } = &filesystem;
+    let local = NODE_LOCAL.contains(&kind.as_str());
+    let reach = if local { ", so only ranks on this node can share it" } else { "" };
+    let required = |outcome: Result<()>, sound| match outcome {
+        Ok(()) => Finding::ok(BACKING, sound),
+        Err(error) => Finding::fail(BACKING, error, "choose a directory on another filesystem"),
+    };
+    let mut findings = vec![
+        Finding::ok(BACKING, format!("{path:?} is on {kind}{reach}")),
+        required(renames(&scratch).context(|| "renames are not sound"), "renames are atomic"),
+        required(links(&scratch).context(|| "hard links do not work"), "hard links work"),
+        locks(&scratch, &filesystem),
+    ];
+    fs::remove_dir_all(&scratch).context(|| format!("cannot remove {scratch:?}"))?;
+    if let Some(backing) = used {
+        findings.extend(leftovers(&backing)?);
+    }
+    Ok(findings)
+}
+
+/// Deciding an epoch is a race to rename one name, which exactly one rank must win.
+fn renames(dir: &Path) -> Result<()> {
+    let head = dir.join("head");
+    for race in 0..RACES {
+        fs::write(&head, "")?;
+        let start = Barrier::new(RACERS);
+        let rename = |racer| {
+            start.wait();
+            fs::rename(&head, dir.join(format!("head.{race}.{racer}")))
+        };
+        let outcomes = std::thread::scope(|scope| {
+            let racers: [_; RACERS] =
+                std::array::from_fn(|racer| scope.spawn(move || rename(racer)));
+            racers.map(|racer| racer.join().expect("a rename does not panic"))
+        });
+        let mut winners = 0;
+        for outcome in outcomes {
+            match outcome.map_err(plaitfs_engine::Error::from) {
+                Ok(()) => winners += 1,
+                Err(error) if error.is_missing() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if winners != 1 {
+            return Err(invalid(format!("{winners} of {RACERS} renames of one file succeeded")));
+        }
+    }
+    // Ranks that create one file's state each rename a directory into the same place.
+    for name in ["first/entry", "second/entry"] {
+        fs::create_dir_all(dir.join(name))?;
+    }
+    if fs::rename(dir.join("second"), dir.join("first")).is_ok() {
+        return Err(invalid("a directory replaced one that was not empty"));
+    }
+    File::open(dir)?.sync_all().context(|| "cannot sync a directory")
+}
+
+fn links(dir: &Path) -> Result<()> {
+    let (file, pin) = (dir.join("file"), dir.join("state/pin"));
+    fs::create_dir(dir.join("state"))?;
+    fs::write(&file, "")?;
+    fs::hard_link(&file, &pin)?;
+    if fs::metadata(&file)?.ino() != fs::metadata(&pin)?.ino() {
+        return Err(invalid("two links to one file have different inode numbers"));
+    }
+    // As on some overlays. A mount takes such a file for another filesystem's, which it cannot link.
+    if fs::metadata(&file)?.dev() != fs::metadata(dir)?.dev() {
+        return Err(invalid("a file has another device number than its directory"));
+    }
+    Ok(())
+}
+
+/// The merge takes no locks. Programs that take them on a mount get the backing's.
+fn locks(dir: &Path, filesystem: &Filesystem) -> Finding {
+    let exclude = || {
+        let (first, second) = (File::create(dir.join("lock"))?, File::create(dir.join("lock"))?);
+        let exclusive = FlockOperation::NonBlockingLockExclusive;
+        flock(&first, exclusive).context(|| "flock fails")?;
+        if flock(&second, exclusive).is_ok() {
+            return Err(invalid("flock gave one exclusive lock to two holders"));
+        }
+        fcntl_lock(File::create(dir.join("range"))?, exclusive).context(|| "fcntl locks fail")
+    };
+    let fix = "appends need no locks; if your programs do, have the filesystem mounted with them \
+        (NFS: `local_lock=none`, Lustre: `flock`)";
+    let local = filesystem.options.split(',').find(|option| LOCAL_LOCKS.contains(option));
+    match (exclude(), local) {
+        (Err(error), _) => Finding::warn(BACKING, error, fix),
+        (Ok(()), Some(option)) => {
+            Finding::warn(BACKING, format!("with `{option}`, locks hold on one node only"), fix)
+        }
+        (Ok(()), None) => Finding::ok(BACKING, "flock and fcntl locks work"),
+    }
+}
+
+fn leftovers(backing: &Backing) -> Result<Vec<Finding>> {
+    let (survey, path) = (survey::survey(backing)?, backing.path());
+    let count = |state| survey.ranks.iter().filter(|rank| rank.state == state).count();
+    let listed = format!("`plait status {path:?}` lists them");
+    let warnings = [
+        (
+            count(Health::Dead),
+            "dead ranks' journals on this node",
+            format!("run `plait recover {path:?}`"),
+        ),
+        (
+            count(Health::Wiped),
+            "dead ranks whose journals are gone",
+            format!("run `plait gc {path:?}`"),
+        ),
+        (
+            count(Health::Silent),
+            "ranks on other nodes that are dead or suspended",
+            format!("run `plait recover {path:?}` on their nodes; {listed}"),
+        ),
+        (
+            survey.lost_and_found.len(),
+            "files in lost+found",
+            format!("take what you want from them, and delete them; {listed}"),
+        ),
+    ];
+    Ok(warnings
+        .into_iter()
+        .filter(|(count, ..)| *count > 0)
+        .map(|(count, what, fix)| Finding::warn(BACKING, format!("{what}: {count}"), fix))
+        .collect())
+}

@@ -1,0 +1,49 @@
+//! Passes signals on to a child, so that it gets each exactly once.
+
+use std::fs::File;
+use std::process::{Child, ExitStatus};
+
+use plaitfs_engine::Result;
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::origin::{Origin, WithOrigin};
+
+const FORWARDED: [Signal; 6] =
+    [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+
+/// Waits for a child, and passes on to it the signals that ask a job to stop or to save its state. They
+/// stay caught afterwards, so that they do not cut the merge short.
+pub fn forwarding_signals(start: impl FnOnce() -> Result<Child>) -> Result<ExitStatus> {
+    let caught = FORWARDED.into_iter().chain([Signal::CHILD]).map(Signal::as_raw);
+    let mut signals = SignalsInfo::<WithOrigin>::new(caught)?;
+    let mut child = start()?;
+    let pid = Pid::from_child(&child);
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        for origin in signals.wait() {
+            if let Some(signal) =
+                FORWARDED.into_iter().find(|signal| signal.as_raw() == origin.signal)
+                && !was_typed(signal, pid)
+                && !is_for_whole_step(&origin)
+            {
+                let _ = kill_process(pid, signal);
+            }
+        }
+    }
+}
+
+/// A terminal sends these to the whole foreground group, so the child has had its own.
+fn was_typed(signal: Signal, child: Pid) -> bool {
+    let foreground = || rustix::termios::tcgetpgrp(File::open("/dev/tty").ok()?).ok();
+    matches!(signal, Signal::INT | Signal::QUIT)
+        && foreground().is_some_and(|group| rustix::process::getpgid(Some(child)) == Ok(group))
+}
+
+/// Slurm signals every process of a step that `srun` started. A batch script may be signalled alone.
+fn is_for_whole_step(origin: &Origin) -> bool {
+    let sender = || std::fs::read(format!("/proc/{}/comm", origin.process?.pid)).ok();
+    std::env::var_os("SLURM_STEP_ID").is_some()
+        && sender().is_some_and(|name| name == b"slurmstepd\n")
+}

@@ -22,7 +22,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo test lint test-mpich test-nfs test-gluster bench fuzz soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install bench fuzz soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -30,6 +30,9 @@ build: deps-build
 
 demo: build
 	scripts/demo.sh $(RELEASE)/plait
+
+package: build
+	packaging/build.sh $(RELEASE) $(TARGET)/package
 
 # The tests on real mounts run the programs that this builds.
 debug-build: deps-test
@@ -52,13 +55,21 @@ test-mpich: deps-mpich
 	MPICC=mpicc.mpich cargo build -p plaitfs --target-dir $(TARGET)/mpich
 	scripts/try-mpich.sh $(TARGET)/mpich/debug/plait
 
+test-slurm: deps-slurm debug-build
+	packaging/build.sh $(TARGET)/debug $(TARGET)/debug/package
+	scripts/try-slurm.sh $(TARGET)/debug/package/*.deb $(ONLY)
+
+# The install tests on the release packages, and those that compile with `cargo install`.
+test-install: debug-build package
+	PLAIT_TEST_PACKAGES=$(abspath $(TARGET))/package $(TEST) --test install -- --include-ignored $(ONLY)
+
 bench: deps-bench build
 	scripts/with-gluster.sh --strict $(RELEASE)/plait-bench $(ONLY)
 
 fuzz: deps-build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-soak: test test-mpich test-gluster test-nfs fuzz
+soak: test test-mpich test-gluster test-nfs test-slurm test-install fuzz
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) $(TEST) --test simulation -- --nocapture every_seed
 	for round in $$(seq $(SOAK_ROUNDS)); do \
 		PLAIT_TEST_SEED=$$round $(MOUNT_TESTS) -- $(ONLY) || exit; done

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the Debian and Python packages that are missing for each named set.
 #
-#   scripts/install-deps.sh build|test|lint|nfs|gluster|mpich|bench...
+#   scripts/install-deps.sh build|test|lint|nfs|gluster|mpich|slurm|bench...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -10,14 +10,16 @@ packages_of() {
     case $1 in
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
-        test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime ;;
+        test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
+            strace environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;
         gluster) echo "$(packages_of test)" glusterfs-server ;;
         mpich) echo "$(packages_of build)" mpich libmpich-dev ;;
-        bench) echo "$(packages_of gluster)" bindfs ;;
-        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, mpich or bench" >&2
+        slurm) echo "$(packages_of test)" slurmctld slurmd slurm-client munge ;;
+        bench) echo "$(packages_of gluster)" "$(packages_of mpich)" bindfs ;;
+        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, mpich, slurm or bench" >&2
             exit 2 ;;
     esac
 }
@@ -50,8 +52,8 @@ install() {
     [ ${#missing[@]} -gt 0 ] || return 0
     echo "install-deps: installing ${missing[*]}" >&2
     update
-    # The rigs run their own NFS and GlusterFS servers, so the host's must not start. Debian's
-    # installers ask policy-rc.d first; one that the administrator wrote is left alone.
+    # The rigs run their own NFS, GlusterFS and Slurm servers, so the host's must not start.
+    # Debian's installers ask policy-rc.d first; one that the administrator wrote is left alone.
     local policy=/usr/sbin/policy-rc.d
     if [ ! -e $policy ]; then
         trap 'as_root rm -f /usr/sbin/policy-rc.d' EXIT

@@ -15,7 +15,8 @@ use crate::{Error, FileRules, Pointer, Records, Source};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_RULES: usize = 1024;
-const RULE_KEYS: [&str; 3] = ["files.match", "files.records", "files.pointer"];
+const RULE_KEYS: [&str; 4] =
+    ["files.match", "files.records", "files.pointer", "files.collective_read"];
 
 /// What a file says. Its keys are known ones; their values are still to be validated.
 #[derive(Default)]
@@ -99,6 +100,7 @@ impl Reader<'_> {
             return Err(Error::new(source, format!("at most {MAX_RULES} rules may be given")));
         }
         let (mut pattern, mut records, mut pointer) = (None, None, Pointer::default());
+        let mut collective_read = false;
         for (key, item) in table {
             let name = format!("files.{}", key.get_ref());
             let source = self.source(key.span().start);
@@ -111,6 +113,7 @@ impl Reader<'_> {
                 "pointer" => {
                     value.and_then(|v| v.one_of(&Pointer::ALL, Pointer::name)).map(|p| pointer = p)
                 }
+                "collective_read" => value.and_then(|v| v.switch()).map(|on| collective_read = on),
                 _ => return Err(unknown(source, &name, item.get_ref())),
             }
             .map_err(|problem| source.refuse(&name, problem))?;
@@ -118,7 +121,13 @@ impl Reader<'_> {
         let Some(pattern) = pattern else {
             return Err(Error::new(source, "this rule needs a pattern, such as match = \"*.dat\""));
         };
-        self.contents.rules.0.push(Configured { pattern, records, pointer, source });
+        self.contents.rules.0.push(Configured {
+            pattern,
+            records,
+            pointer,
+            collective_read,
+            source,
+        });
         Ok(())
     }
 }

@@ -134,6 +134,9 @@ impl Config {
                 shown += &format!("records = \"{}\"\n", records.name());
             }
             shown += &format!("pointer = \"{}\"\n", rule.pointer.name());
+            if rule.collective_read {
+                shown += "collective_read = true\n";
+            }
         }
         shown
     }

@@ -44,6 +44,7 @@ pub(crate) struct Configured {
     pub pattern: Pattern,
     pub records: Option<Records>,
     pub pointer: Pointer,
+    pub collective_read: bool,
     pub source: Source,
 }
 
@@ -93,12 +94,23 @@ impl Pointer {
 impl FileRules {
     /// The rule for a file, named by its path from the top of the backing.
     pub fn rule(&self, path_in_backing: &Path) -> Rule {
-        let path = path_in_backing.strip_prefix("/").unwrap_or(path_in_backing);
-        let first = self.0.iter().find(|rule| rule.pattern.matches(path));
+        let first = self.first_match(path_in_backing);
         Rule {
-            records: first.and_then(|rule| rule.records).unwrap_or_else(|| Records::built_in(path)),
+            records: first
+                .and_then(|rule| rule.records)
+                .unwrap_or_else(|| Records::built_in(path_in_backing)),
             pointer: first.map(|rule| rule.pointer).unwrap_or_default(),
         }
+    }
+
+    /// Whether ranks that read the file should share the work of reading it from the backing.
+    pub fn collective_read(&self, path_in_backing: &Path) -> bool {
+        self.first_match(path_in_backing).is_some_and(|rule| rule.collective_read)
+    }
+
+    fn first_match(&self, path: &Path) -> Option<&Configured> {
+        let path = path.strip_prefix("/").unwrap_or(path);
+        self.0.iter().find(|rule| rule.pattern.matches(path))
     }
 }
 

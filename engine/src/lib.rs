@@ -11,6 +11,7 @@ pub mod format;
 pub mod history;
 mod ids;
 pub mod journal;
+pub mod pointer;
 pub mod protocol;
 mod stamp;
 

@@ -24,10 +24,14 @@ impl Backing {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fs::fallocate(writable, punch, NOWHERE, 1);
         }
-        refresh_attributes(&file)?;
-        // The kernel would trust its pages while the time of change stands, which a slow clock allows.
-        Ok(fs::fadvise(file, 0, None, Advice::DontNeed)?)
+        Ok(drop_cached(file)?)
     }
+}
+
+pub(super) fn drop_cached(file: impl AsFd) -> rustix::io::Result<()> {
+    refresh_attributes(&file)?;
+    // The kernel would trust its pages while the time of change stands, which a slow clock allows.
+    fs::fadvise(file, 0, None, Advice::DontNeed)
 }
 
 /// A sync always reaches the server, whose reply replaces the client's attributes. The `statx` then

@@ -8,11 +8,25 @@ use bytes::Bytes;
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::caches::refresh_attributes;
+use super::caches::{drop_cached, refresh_attributes};
 use super::{Backing, Op, Output, Stat, birth_of, fd_path};
 use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::{Context, FileKey, Result};
+
+/// Short only at the end of the file.
+fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> {
+    let mut bytes = vec![0; len];
+    let mut filled = 0;
+    while filled < len {
+        match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    bytes.truncate(filled);
+    Ok(bytes.into())
+}
 
 impl Backing {
     pub fn perform(&self, op: &Op) -> Result<Output> {
@@ -26,6 +40,13 @@ impl Backing {
             Op::Stat(name) => return self.stat(name).map(Output::Stat),
             Op::Read { name, offset, len } => {
                 return self.read(name, *offset, *len).map(Output::Bytes);
+            }
+            Op::ReadOpen { anchor, offset, len } => {
+                let file = File::from(anchor.fd.as_ref().ok_or(Errno::BADF)?.try_clone()?);
+                if self.has_stale_attributes() {
+                    drop_cached(&file)?;
+                }
+                return read_fully(&file, *offset, *len).map(Output::Bytes);
             }
             Op::Write { name, create, extents } => {
                 let create = if *create { OFlags::CREATE } else { OFlags::empty() };
@@ -130,16 +151,7 @@ impl Backing {
     pub fn read(&self, name: &Name, offset: u64, len: usize) -> Result<Bytes> {
         let file = self.open_file(name, OFlags::RDONLY)?;
         self.refresh(&file)?;
-        let mut bytes = vec![0; len];
-        let mut filled = 0;
-        while filled < len {
-            match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
-                0 => break,
-                count => filled += count,
-            }
-        }
-        bytes.truncate(filled);
-        Ok(bytes.into())
+        read_fully(&file, offset, len)
     }
 
     /// Opens a file for uncached I/O. A descriptor stays writable after a `chmod`, so records may be

@@ -66,6 +66,12 @@ pub enum Op {
         old: Name,
         path: Vec<u8>,
     },
+    /// Like `Read`, of a user's file.
+    ReadOpen {
+        anchor: Anchor,
+        offset: u64,
+        len: usize,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -101,6 +107,7 @@ impl fmt::Display for Op {
             Self::List(name) => write!(f, "list {name}"),
             Self::Stat(name) => write!(f, "stat {name}"),
             Self::Read { name, .. } => write!(f, "read {name}"),
+            Self::ReadOpen { anchor, .. } => write!(f, "read inode {}", anchor.inode),
             Self::Write { name, .. } => write!(f, "write {name}"),
             Self::SetLen { name, .. } => write!(f, "truncate {name}"),
             Self::MakeDir(name) => write!(f, "create {name}"),

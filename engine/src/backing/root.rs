@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
-use crate::format::layout::{FILES, LOST, PEERS, STAGE, STATE_DIR, TEMP};
+use crate::format::layout::{FILES, LOST, PEERS, POINTERS, READERS, STAGE, STATE_DIR, TEMP};
 use crate::{BackingId, Context, Error, Result};
 
 const DESCRIPTION: &str = "backing.json";
@@ -45,7 +45,14 @@ impl Backing {
             set_up(&path)
                 .context(|| format!("cannot create {STATE_DIR} in the backing {path:?}"))?;
         }
-        Self::open(&path)
+        let backing = Self::open(&path)?;
+        // A backing need not have these, and a full one must still mount.
+        for dir in [POINTERS, READERS] {
+            if rustix::fs::mkdirat(&backing.state, dir, Mode::RWXU).is_ok() {
+                rustix::fs::fsync(&backing.state)?;
+            }
+        }
+        Ok(backing)
     }
 
     /// Opens a backing that has been mounted before.

@@ -49,11 +49,19 @@ pub struct State {
     pub indexed: bool,
     pub members: Vec<Member>,
     pub unconfirmed: Vec<Unconfirmed>,
-    /// The latest truncations and overwrites, so that none is made twice.
+    /// The latest truncations, overwrites and ordered rounds, so that none is made twice.
     pub edits: Vec<EditId>,
 }
 
+/// How many edits a frame remembers. An editor needs its own only until it next reads the head.
+pub const REMEMBERED_EDITS: usize = 32;
+
 impl State {
+    pub fn remember(&mut self, edit: EditId) {
+        self.edits.drain(..self.edits.len().saturating_sub(REMEMBERED_EDITS - 1));
+        self.edits.push(edit);
+    }
+
     pub(crate) fn required_pin(&self) -> Result<Pin> {
         self.pin.ok_or_else(|| Error::damaged("a frame has work but no pin"))
     }

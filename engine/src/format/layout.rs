@@ -13,6 +13,8 @@ pub const STATE_DIR: &str = ".plait";
 pub const FILES: &str = "files";
 pub const LOST: &str = "lost+found";
 pub const PEERS: &str = "peers";
+pub const POINTERS: &str = "pointers";
+pub const READERS: &str = "readers";
 pub const STAGE: &str = "stage";
 pub const TEMP: &str = "tmp";
 
@@ -40,6 +42,14 @@ impl Name {
 
     pub fn item(key: FileKey, item: Item) -> Self {
         Self::state(key).join(item)
+    }
+
+    pub fn pointer(key: FileKey) -> Self {
+        Self(format!("{POINTERS}/{}", key.0))
+    }
+
+    pub fn readers(inode: u64) -> Self {
+        Self(format!("{READERS}/{inode}"))
     }
 
     /// Something that `rank` prepares, and then renames into place.

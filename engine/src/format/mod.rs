@@ -8,6 +8,7 @@ pub mod frame;
 pub mod index;
 pub mod layout;
 pub mod listing;
+pub mod position;
 
 use serde::{Deserialize, Serialize};
 

@@ -276,6 +276,10 @@ impl Core {
                     self.write_entry(file, head, entry).await?
                 }
                 Request::Describe(key, window) => return self.serve_describe(key, window),
+                Request::Round(call) => return self.serve_round(from, call).await,
+                Request::Stripe { edition, number } => {
+                    return self.serve_stripe(edition, number).await;
+                }
             }
             Ok(Reply::Done)
         }

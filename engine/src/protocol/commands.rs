@@ -6,12 +6,12 @@ use bytes::Bytes;
 use futures::future::join_all;
 use rustix::io::Errno;
 
-use super::Core;
 use super::member::{Membership, Status};
 use super::message::{Ask, CutStream, File, Notice, Purpose};
 use super::owner::Job;
 use super::runtime::backoff;
 use super::states::unless_missing;
+use super::{Core, Landing, PartStep, StripeRead};
 use crate::backing::{Anchor, Op};
 use crate::format::frame::EditId;
 use crate::format::layout::Name;
@@ -24,7 +24,9 @@ const MAX_RESTARTS: u32 = 12;
 #[derive(Clone, Debug)]
 pub enum Command {
     /// Comes first. Starts to merge what the journal holds from the `dead` incarnations.
-    Start { dead: Vec<RankId> },
+    Start {
+        dead: Vec<RankId>,
+    },
     /// Gives a handle on this rank's stream for a file, or `Unmanaged` if the file has no name left.
     /// Like `Edit`, fails with `ESTALE` if the file has moved and come to rest: open its path again.
     Open(Anchor),
@@ -33,9 +35,16 @@ pub enum Command {
     /// The same, for the streams of dead incarnations. Returns once their files have let go of them.
     SyncRecovered,
     /// Merges what every reachable rank has taken so far.
-    Barrier { key: FileKey, id: FileId, reading: bool },
+    Barrier {
+        key: FileKey,
+        id: FileId,
+        reading: bool,
+    },
     /// The file has a reader: merge it every interval for a while.
-    Watch { key: FileKey, id: FileId },
+    Watch {
+        key: FileKey,
+        id: FileId,
+    },
     /// Gives `Unmanaged` if the file has no state, and the caller should edit it directly.
     Edit(Anchor, Edit),
     /// A file has lost its last name. The listing is from before that.
@@ -45,6 +54,14 @@ pub enum Command {
     /// Comes last. Refuses further appends, merges, and leaves nothing of this rank's in the backing
     /// except its card. May be repeated after a failure.
     Stop,
+    /// Merges as for a reader, and has the ranks that have closed the file leave it now.
+    Dismiss {
+        key: FileKey,
+        id: FileId,
+    },
+    /// A step of one task's part in an ordered round. The caller gives each part a number of its own.
+    Part(u64, PartStep),
+    Stripe(StripeRead),
 }
 
 #[derive(Clone, Debug)]
@@ -62,13 +79,23 @@ pub enum Edit {
         offset: u64,
         len: u64,
     },
+    /// Only a rank itself can make this one.
+    Land(Landing),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    Opened { key: FileKey, stream: StreamId },
+    Opened {
+        key: FileKey,
+        stream: StreamId,
+    },
     Unmanaged,
+    /// An ordered round is over. For a read, this is the task's share.
+    Range {
+        start: u64,
+        end: u64,
+    },
 }
 
 impl Core {
@@ -92,6 +119,11 @@ impl Core {
                 }
             }
             Command::Stop => self.stop().await?,
+            Command::Dismiss { key, id } => {
+                self.ask(File { key, id }, Ask::Barrier(Purpose::Dismiss)).await?;
+            }
+            Command::Part(id, step) => return Box::pin(self.step_part(id, step)).await,
+            Command::Stripe(wanted) => return self.read_stripe(wanted).await,
         }
         Ok(Outcome::Done)
     }
@@ -247,7 +279,7 @@ impl Core {
             };
             let file = File { key, id: head.id };
             match edit {
-                Edit::Truncate(0) | Edit::Overwritten { .. } => {}
+                Edit::Truncate(0) | Edit::Overwritten { .. } | Edit::Land(_) => {}
                 // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
                 // still makes a truncation that drops them all.
                 Edit::Truncate(_) => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await),
@@ -269,10 +301,12 @@ impl Core {
     }
 
     async fn stop(self: &Rc<Self>) -> Result<()> {
+        self.cancel_parts();
         self.journal.shut(self.now());
         self.all_members().iter().for_each(|member| member.changed.raise());
         self.drain(|_| true).await?;
         self.leaving.set(true);
+        self.stop_reading().await;
         self.desks.borrow().values().for_each(|desk| desk.wake());
         for attempt in 0..MAX_RESTARTS {
             while !self.desks.borrow().is_empty() {

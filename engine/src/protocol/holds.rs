@@ -28,15 +28,15 @@ pub struct Hold {
     /// For an aggregator: what it is to write.
     pub blocks: RefCell<Vec<Block>>,
     pub turn: Semaphore,
-    extents: RefCell<Vec<Extent>>,
+    extents: RefCell<Vec<Rc<Extent>>>,
     fenced: Cell<bool>,
     released: Cell<bool>,
     writing: Cell<u32>,
 }
 
 impl Hold {
-    pub fn keep(&self, extent: Extent) {
-        self.extents.borrow_mut().push(extent);
+    pub fn keep(&self, extent: impl Into<Rc<Extent>>) {
+        self.extents.borrow_mut().push(extent.into());
     }
 
     pub fn is_fenced(&self) -> bool {

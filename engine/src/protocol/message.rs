@@ -4,6 +4,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::clock::Offset;
+use super::ordered;
+use super::stripes::Edition;
 use crate::format::frame::{Block, Moment, Pin};
 use crate::format::listing::Head;
 use crate::journal::RecordInfo;
@@ -88,6 +90,12 @@ pub enum Request {
     WriteEntry(File, Head, Block),
     /// From a merger to the holder of a stream.
     Describe(FileKey, Window),
+    Round(ordered::Call),
+    /// From a collective reader to the stripe's aggregator.
+    Stripe {
+        edition: Edition,
+        number: u64,
+    },
 }
 
 impl Request {
@@ -143,6 +151,7 @@ pub enum Reply {
     },
     Merged(Box<Merged>),
     Described(Described),
+    Verdict(ordered::Verdict),
 }
 
 /// Names what an aggregator has staged.
@@ -174,6 +183,8 @@ pub enum Purpose {
     Read,
     /// Held bytes are merged too, and ranks that have closed the file leave it.
     Edit,
+    /// As `Read`, and ranks that have closed the file leave it.
+    Dismiss,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

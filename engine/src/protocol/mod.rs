@@ -26,6 +26,7 @@ mod holds;
 mod member;
 mod merger;
 mod message;
+mod ordered;
 mod origin;
 mod owner;
 mod petition;
@@ -38,6 +39,7 @@ mod runtime;
 mod stage;
 mod states;
 mod status;
+mod stripes;
 mod tree;
 
 use std::cell::{Cell, RefCell};
@@ -50,8 +52,10 @@ use futures::executor::LocalPool;
 
 pub use self::commands::{Command, Edit, Outcome};
 pub use self::message::Message;
+pub use self::ordered::{Landing, PartStep, Seat};
 use self::runtime::{Runtime, Semaphore, Signal};
 pub use self::status::{Counters, PeerStatus, Status};
+pub use self::stripes::{Edition, STRIPE, StripeRead, TICK};
 pub use self::tree::Tree;
 use crate::backing::{Op, Output};
 use crate::journal::{Host, Journal};
@@ -157,6 +161,9 @@ struct Core {
     calls: RefCell<calls::Calls>,
     stage: Rc<stage::StageLog>,
     holds: holds::Holds,
+    parts: ordered::Parts,
+    hosting: ordered::Hosting,
+    stripes: stripes::Stripes,
     members: RefCell<BTreeMap<(FileKey, StreamId), Rc<member::Membership>>>,
     desks: RefCell<BTreeMap<FileKey, Rc<owner::Desk>>>,
     /// The inodes that are being joined, which one handle does at a time.
@@ -186,6 +193,9 @@ impl Rank {
             calls: RefCell::default(),
             stage: Rc::default(),
             holds: holds::Holds::default(),
+            parts: Default::default(),
+            hosting: Default::default(),
+            stripes: Default::default(),
             members: RefCell::default(),
             desks: RefCell::default(),
             joining: RefCell::default(),

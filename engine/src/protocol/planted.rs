@@ -16,6 +16,8 @@ pub enum Bug {
     TrustRelays,
     /// A petition is answered by a request that was already on its way.
     StalePetition,
+    /// A task that has lost its host takes its round to have failed.
+    AssumeRoundFailed,
 }
 
 thread_local! {

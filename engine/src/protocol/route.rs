@@ -89,7 +89,7 @@ impl Core {
         Err(Error::new(Errno::BUSY, "other ranks keep taking the file over"))
     }
 
-    fn likely_owner(&self, file: File) -> Option<RankId> {
+    pub(super) fn likely_owner(&self, file: File) -> Option<RankId> {
         if self.desks.borrow().contains_key(&file.key) {
             return Some(self.me);
         }

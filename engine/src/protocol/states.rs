@@ -1,5 +1,7 @@
 //! Finding, reading, creating and removing a file's state directory.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use rustix::io::Errno;
 
@@ -11,7 +13,8 @@ use crate::format::index::Entry;
 use crate::format::layout::{FILES, LOST, Name};
 use crate::format::listing::{Head, Item, Listing, Phase};
 use crate::journal::StreamInfo;
-use crate::{Epoch, Error, FileKey, Result};
+use crate::pointer::Store;
+use crate::{Epoch, Error, FileKey, RankId, Result};
 
 /// Most frames fit in one read of this size.
 const FIRST_READ: usize = 4096;
@@ -23,6 +26,25 @@ pub fn missing_is_damage(error: Error) -> Error {
 
 pub fn unless_missing(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| if error.is_missing() { Ok(()) } else { Err(error) })
+}
+
+impl Store for Core {
+    async fn perform(&self, op: Op) -> Result<Output> {
+        self.runtime.perform(op).await
+    }
+
+    async fn jitter(&self, limit: Duration) -> Result<()> {
+        self.runtime.jitter(limit).await;
+        Ok(())
+    }
+
+    fn random(&self) -> u64 {
+        self.runtime.random()
+    }
+
+    fn rank(&self) -> RankId {
+        self.me
+    }
 }
 
 impl Core {

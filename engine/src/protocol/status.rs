@@ -33,6 +33,9 @@ pub struct Counters {
     pub lost_bytes: u64,
     /// How long its records last waited to be merged. Not a total.
     pub merge_delay_ns: u64,
+    /// Bytes of collective reads that it read from the backing, and that it got from other ranks.
+    pub stripe_read_bytes: u64,
+    pub stripe_received_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -90,6 +90,7 @@ impl Client {
                 let Birth::Handle(file) = anchor.birth else { unreachable!("see Server::stat") };
                 (file as Handle, parent(server, to)?)
             }
+            Op::ReadOpen { .. } => unreachable!("collective reads are not simulated"),
             Op::Replace { swap, old, .. } => {
                 self.lookup(server, swap, now)?;
                 (self.lookup(server, old, now)?, parent(server, swap)?)
@@ -150,7 +151,7 @@ impl Client {
             }
             Op::SetLen { len, .. } => server.inodes[first].bytes.resize(*len as usize, 0),
             Op::MakeDir(name) => drop(create(server, (first, leaf(name)))?),
-            Op::SyncDir(_) => {}
+            Op::SyncDir(_) | Op::ReadOpen { .. } => {}
             Op::Rename { from, to } => server.rename((first, leaf(from)), (second, leaf(to)))?,
             Op::Link { to, .. } | Op::Pin { to, .. } => server.link(first, (second, leaf(to)))?,
             Op::Unlink(name) | Op::RemoveDir(name) => server.remove((first, leaf(name)))?,

@@ -42,6 +42,7 @@ struct Wishes {
     joins: Vec<(StreamId, RankId)>,
     settle: bool,
     edit: bool,
+    dismiss: bool,
 }
 
 impl Owner {
@@ -53,7 +54,7 @@ impl Owner {
         let wishes = self.wishes(now);
         (proposal.progress.cut, proposal.progress.complete_to) = (self.cuts.get(), now);
         terms.seal_held |= wishes.edit;
-        terms.hurry |= wishes.edit || proposal.progress.removed;
+        terms.hurry |= wishes.edit || wishes.dismiss || proposal.progress.removed;
 
         let state = &mut proposal.state;
         let known = state.members.len();
@@ -145,6 +146,7 @@ impl Owner {
                 Job::Ask(Ask::Join(stream)) => wishes.joins.push((stream, waiter.errand.from)),
                 Job::Ask(Ask::Settle(_)) => wishes.settle = true,
                 Job::Ask(Ask::Barrier(Purpose::Edit)) => wishes.edit = true,
+                Job::Ask(Ask::Barrier(Purpose::Dismiss)) => wishes.dismiss = true,
                 _ => {}
             }
         }

@@ -11,9 +11,6 @@ use crate::protocol::Edit;
 use crate::protocol::message::Terms;
 use crate::protocol::plan::Input;
 
-/// How many edits a frame remembers. An editor needs its own only until it next reads the head.
-const REMEMBERED_EDITS: usize = 32;
-
 /// Half of a stage log's reserve.
 const MAX_CARRIED: u64 = 128 << 10;
 
@@ -44,6 +41,9 @@ impl Owner {
             return self.confirm(proposal.progress).await;
         }
         self.inspect(&mut proposal).await?;
+        if let Edit::Land(landing) = edit {
+            return self.land(id, landing, proposal).await;
+        }
         if proposal.state.pin.is_none() {
             // The edit was refused, since its anchor cannot pin the file.
             return Ok(());
@@ -90,13 +90,12 @@ impl Owner {
                 proposal.entries.push(Entry::Overwrite { offset, len });
                 staged = Some(hold);
             }
+            Edit::Land(_) => unreachable!("it has an epoch of its own kind"),
             Edit::Overwritten { offset, len } => {
                 proposal.entries.push(Entry::Overwrite { offset, len })
             }
         }
-        let edits = &mut proposal.state.edits;
-        edits.drain(..edits.len().saturating_sub(REMEMBERED_EDITS - 1));
-        edits.push(id);
+        proposal.state.remember(id);
         self.deserted.set(!proposal.attended);
         self.decide(proposal).await?;
         drop(staged);

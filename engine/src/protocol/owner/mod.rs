@@ -9,6 +9,7 @@ mod delegate;
 mod desk;
 mod edit;
 mod finish;
+mod land;
 mod moving;
 mod restore;
 mod round;

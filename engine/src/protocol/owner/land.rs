@@ -1,0 +1,77 @@
+//! An ordered round as an epoch. Its parts are staged already, so their ranks are its aggregators.
+
+use futures::future::join_all;
+use rustix::io::Errno;
+
+use super::desk::Job;
+use super::round::Proposal;
+use super::{Halt, Owner};
+use crate::Error;
+use crate::format::frame::{EditId, Work};
+use crate::format::index::{Author, BatchBuilder, Entry, Origin};
+use crate::protocol::message::{Answer, Reply, Request};
+use crate::protocol::ordered::{Call, Landing, Placing};
+
+impl Owner {
+    pub(super) async fn land(
+        &self,
+        id: EditId,
+        Landing { after, parts }: Landing,
+        mut proposal: Proposal,
+    ) -> Result<(), Halt> {
+        let (core, state) = (&self.core, &mut proposal.state);
+        let give_up = |answer: Result<Answer, Error>| {
+            let waiters =
+                self.extract(|waiter| matches!(waiter.errand.job, Job::Edit(its, _) if its == id));
+            waiters.into_iter().for_each(|waiter| waiter.answer(answer.clone()));
+            Ok(())
+        };
+        if state.pin.is_none() {
+            return give_up(Ok(Answer::Gone));
+        }
+        let previous = state.edits.last().copied();
+        let placing = Placing { file: self.file, epoch: state.epoch, id, previous };
+        let time = after.max(self.newest.get()).shifted(core.host.wall_offset).0;
+        let mut batch = BatchBuilder::new(state.epoch, state.len);
+        let (mut origins, mut authors, mut calls) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, offer, part) in &parts {
+            let offset = state.len + batch.summary().len;
+            calls.push(
+                core.call(*rank, Request::Round(Call::Place { offer: *offer, placing, offset })),
+            );
+            if part.len > 0 {
+                batch.push(authors.len() as u32, time, part.len, part.crc);
+                authors.push(Author {
+                    origin: origins.len() as u32,
+                    writer: part.writer,
+                    late: false,
+                });
+                origins.push(Origin { rank: *rank, host: part.host.clone() });
+            }
+        }
+        let (mut staged, mut failure) = (Vec::new(), None);
+        for ((rank, ..), reply) in parts.iter().zip(join_all(calls).await) {
+            match reply {
+                Ok(Reply::Staged { ticket, blocks }) => {
+                    proposal.shares.push((*rank, ticket));
+                    staged.extend(blocks);
+                }
+                Ok(_) => {}
+                Err(error) => failure = Some(error),
+            }
+        }
+        if let Some(error) = failure {
+            self.withdraw(&proposal.shares);
+            return give_up(Err(Error::new(Errno::AGAIN, error.to_string())));
+        }
+        if !staged.is_empty() {
+            (state.len, state.indexed) = (state.len + batch.summary().len, true);
+            proposal.entries.push(Entry::Batch(batch.finish(origins, authors)));
+            proposal.work = Work::Append(staged);
+        }
+        state.remember(id);
+        let progress = proposal.progress;
+        self.decide(proposal).await?;
+        self.conclude(progress).await
+    }
+}

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::control::{self, Request};
 use crate::inspect::Inspect;
+use crate::sharing::{Ordered, Take};
 use crate::{doctor, exec, launch, locate, manual, mount_helper, profile, run, show};
 
 /// Append to one file from every node of a cluster
@@ -78,6 +79,10 @@ pub enum Command {
         #[arg(long)]
         watch: bool,
     },
+    /// Append standard input together with the other tasks' parts, in task order; or read in task order
+    Ordered(Ordered),
+    /// Print a file's next lines, which no other caller in the cluster gets. Exits 1 if none are left
+    Take(Take),
     #[command(flatten)]
     Inspect(Inspect),
     /// Compare the profiles that ranks left with `profile = true`
@@ -199,6 +204,8 @@ pub fn main() -> ExitCode {
     }
     let outcome = match Cli::parse().command {
         Command::Doctor { mount } => return exit(doctor::run(&mount), 1),
+        Command::Ordered(ordered) => ordered.run(),
+        Command::Take(take) => return exit(take.run(), 2),
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
         Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
         Command::Exec { command } => return exit(exec::exec(&command), run::FAILED),

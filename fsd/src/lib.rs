@@ -17,6 +17,7 @@ pub mod places;
 pub mod profile;
 pub mod report;
 pub mod run;
+mod sharing;
 mod show;
 pub mod signals;
 pub mod survey;

@@ -37,6 +37,8 @@ pub struct Counters {
     pub bypassed_records: u64,
     /// What this rank wrote to main files.
     pub aggregated_bytes: u64,
+    pub stripe_read_bytes: u64,
+    pub stripe_received_bytes: u64,
 }
 
 #[derive(Debug, Deserialize)]

@@ -8,7 +8,7 @@ use plaitfs::cli::{invalid, print};
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, Op};
-use plaitfs_engine::format::layout::{FILES, Name, STAGE, TEMP};
+use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP};
 use plaitfs_engine::format::listing::Listing;
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
@@ -151,6 +151,9 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
             _ => {}
         }
     }
+    if ranks.iter().all(|entry| entry.state != Health::Live) {
+        sweep_pointers(&rank.backing)?;
+    }
     let (cards, files) = (forgotten.len(), leftovers.len());
     print(format_args!(
         "removed {cards} cards, {files} stage logs and temporaries, and the state of {states} deleted files\n"
@@ -161,6 +164,34 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
             "{waiting} dead or silent ranks may still have records; `plait status BACKING` lists them\n"
         )),
     }
+}
+
+/// Removes the shared pointers of files that are gone, and what dead collective readers left. A walk
+/// can miss a file that is being renamed, so no rank may be live.
+fn sweep_pointers(backing: &Backing) -> Result<()> {
+    let inodes = |top| {
+        backing
+            .list(&Name::top(top))
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(|name| name.parse().ok())
+    };
+    let mut deleted: HashSet<FileKey> = inodes(POINTERS).map(FileKey).collect();
+    if !deleted.is_empty() {
+        for file in backing.walk() {
+            let Ok((inode, _)) = file else { return Ok(()) };
+            deleted.remove(&backing.look(inode)?.key);
+        }
+    }
+    for dir in deleted.into_iter().map(Name::pointer).chain(inodes(READERS).map(Name::readers)) {
+        for entry in backing.list(&dir)?.iter().map(|entry| dir.join(entry)) {
+            backing
+                .perform(&Op::Unlink(entry.clone()))
+                .or_else(|_| backing.perform(&Op::RemoveDir(entry)))?;
+        }
+        backing.perform(&Op::RemoveDir(dir))?;
+    }
+    Ok(())
 }
 
 /// Settles the files that are not at rest, and gives the number of resting ones that no longer exist.

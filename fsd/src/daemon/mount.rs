@@ -194,6 +194,7 @@ async fn start(
         };
         let site_wide = config.allow_other && rustix::process::geteuid().is_root();
         let fs = Arc::new(Fs::new(
+            rank.card.rank,
             rank.backing.clone(),
             rank.journal.clone(),
             rank.engine.clone(),
@@ -325,6 +326,7 @@ async fn keep_house(mounted: Rc<Mounted>) {
     for tick in 1.. {
         sleep(TICK).await;
         let mut outcome = rank.update_catalog().await;
+        mounted.fs.drop_idle_history();
         if mounted.fs.has_readers() {
             let fs = mounted.fs.clone();
             let _ = tokio::task::spawn_blocking(move || fs.watch_readers()).await;

@@ -59,7 +59,9 @@ fn the_state_directory_is_hidden_and_cannot_be_replaced() {
     let (rank, state) = (&cluster[0], cluster[0].path(".plait"));
     fs::create_dir(rank.path("d")).unwrap();
     assert_eq!(names(&rank.mountpoint), ["d"]);
-    assert_eq!(fs::metadata(&state).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(names(&state), [""; 0]);
+    assert_eq!(fs::metadata(state.join("files")).unwrap_err().kind(), ErrorKind::NotFound);
+    assert!(fs::remove_dir(&state).is_err());
     assert!(fs::create_dir(&state).is_err());
     assert!(fs::rename(rank.path("d"), &state).is_err());
     assert_eq!(names(&rank.backing), [".plait", "d"]);

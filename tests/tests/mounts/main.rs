@@ -1,7 +1,9 @@
 //! Tests on real mounts. They are one program, because linking takes longer than most of them.
 
+mod api;
 mod bad_input;
 mod bypass;
+mod collective;
 mod command;
 mod everyday;
 mod inspect;
@@ -11,9 +13,11 @@ mod main_job;
 mod membership;
 mod model;
 mod mpi;
+mod ordered;
 mod posix;
 mod records;
 mod semantics;
 mod site_wide;
 mod statistics;
+mod take;
 mod unprivileged;

@@ -39,6 +39,18 @@ fn each_caller_is_checked_and_owns_what_it_creates() {
 }
 
 #[test]
+fn users_take_from_queues_that_they_may_write_and_write_in_order() {
+    let cluster = site(1);
+    fs::copy(programs::plait(), cluster.root().join("plait")).unwrap();
+    let script = r#"as() { local id=$1; shift; setpriv --reuid $id --regid $id --clear-groups bash -ec "$*"; }
+        mkdir -m 777 open; as 1001 'umask 022; seq 3 | ../plait ordered open/q --task 0 --tasks 1'
+        as 1001 '../plait take open/q; head -n 1 .plait/take/open/q'
+        as 1002 '../plait take open/q || cat .plait/take/open/q || ../plait take open/q --seek 0 || echo no' 2> /dev/null
+        chmod 666 open/q; as 1002 '../plait take open/q'"#;
+    assert_eq!(cluster[0].bash(script).succeeds(), "1\n2\nno\n3\n");
+}
+
+#[test]
 fn pjdfstest_passes() {
     let cluster = site(1);
     fs::write(cluster.root().join("pjdfstest.toml"), include_str!("../../pjdfstest.toml")).unwrap();

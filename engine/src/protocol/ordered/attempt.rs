@@ -71,7 +71,7 @@ impl Core {
                 break;
             }
             if self.now() >= due {
-                return Err(Error::new(Errno::TIMEDOUT, format!("the round timed out: {cause}")));
+                return Err(Error::new(Errno::TIMEDOUT, format!("the round timed out; {cause}")));
             }
             self.runtime.jitter((backoff(attempt) - backoff(0)).min(due.since(self.now()))).await;
         }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::attempt::LONGEST_WAIT;
 use super::part::{Bond, cancelled};
-use super::{Call, Content, Landing, Offer, Stance, Verdict};
+use super::{Call, Content, Landing, Offer, Stance, Verdict, lost_task};
 use crate::format::frame::EditId;
 use crate::pointer::Pointer;
 use crate::protocol::message::{Ask, File, Purpose, Reply, Request};
@@ -269,8 +269,8 @@ impl Core {
                 Request::Round(Call::Promise { offer: seated.offer.number, round: id }),
             )
         });
-        if let Some(Err(error)) = join_all(promises).await.into_iter().find(Result::is_err) {
-            return Err(Error::new(Errno::AGAIN, error.to_string()));
+        for (task, promised) in (0..).zip(join_all(promises).await) {
+            promised.map_err(|error| lost_task(task, &error))?;
         }
         let wishes = round.iter().map(|seated| match seated.offer.content {
             Content::Read { want, len, .. } => (want, len),

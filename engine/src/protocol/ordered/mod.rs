@@ -12,6 +12,7 @@ mod part;
 use std::time::Duration;
 
 use bytes::Bytes;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::host::Hosting;
@@ -122,4 +123,9 @@ pub enum Verdict {
     Failed(Error),
     /// The host does not know, or cannot be asked.
     Lost,
+}
+
+/// A task's offer could not be bound, so the others must offer again.
+pub(super) fn lost_task(task: u32, cause: &Error) -> Error {
+    Error::new(Errno::AGAIN, format!("missing task {task}, since {cause}"))
 }

@@ -180,5 +180,5 @@ impl Core {
 }
 
 fn withdrawn() -> Error {
-    Error::new(Errno::AGAIN, "a task has withdrawn its part")
+    Error::new(Errno::AGAIN, "it has withdrawn its part")
 }

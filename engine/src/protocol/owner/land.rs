@@ -1,7 +1,6 @@
 //! An ordered round as an epoch. Its parts are staged already, so their ranks are its aggregators.
 
 use futures::future::join_all;
-use rustix::io::Errno;
 
 use super::desk::Job;
 use super::round::Proposal;
@@ -10,7 +9,7 @@ use crate::Error;
 use crate::format::frame::{EditId, Work};
 use crate::format::index::{Author, BatchBuilder, Entry, Origin};
 use crate::protocol::message::{Answer, Reply, Request};
-use crate::protocol::ordered::{Call, Landing, Placing};
+use crate::protocol::ordered::{Call, Landing, Placing, lost_task};
 
 impl Owner {
     pub(super) async fn land(
@@ -50,19 +49,19 @@ impl Owner {
             }
         }
         let (mut staged, mut failure) = (Vec::new(), None);
-        for ((rank, ..), reply) in parts.iter().zip(join_all(calls).await) {
+        for ((rank, _, part), reply) in parts.iter().zip(join_all(calls).await) {
             match reply {
                 Ok(Reply::Staged { ticket, blocks }) => {
                     proposal.shares.push((*rank, ticket));
                     staged.extend(blocks);
                 }
                 Ok(_) => {}
-                Err(error) => failure = Some(error),
+                Err(error) => failure = Some(lost_task(part.writer.task.unwrap_or(0), &error)),
             }
         }
         if let Some(error) = failure {
             self.withdraw(&proposal.shares);
-            return give_up(Err(Error::new(Errno::AGAIN, error.to_string())));
+            return give_up(Err(error));
         }
         if !staged.is_empty() {
             (state.len, state.indexed) = (state.len + batch.summary().len, true);

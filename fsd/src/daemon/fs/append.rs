@@ -108,7 +108,7 @@ impl Fs {
             Outcome::Opened { key, stream } => {
                 Route::Journal(Joined { journal, key, stream, handle: id })
             }
-            Outcome::Done | Outcome::Unmanaged => Route::Direct,
+            _ => Route::Direct,
         };
         let key = view.listing.key;
         let route = match view
@@ -137,6 +137,9 @@ impl Fs {
     /// Appends if that needs no waiting. Gives None if it does, and [`Fs::write`] must follow.
     pub fn try_append(&self, caller: &Caller, piece: &Piece<&[u8]>) -> Option<Result<()>> {
         let handle = self.handle(piece.handle).ok()?;
+        if let Some(outcome) = handle.role.gather(piece.bytes) {
+            return Some(outcome);
+        }
         let privileged = piece.drop_privileges && handle.node.is_privileged();
         let (_, stream) = handle
             .stream()

@@ -154,6 +154,9 @@ impl Fs {
     }
 
     pub fn getattr(&self, id: u64) -> Result<Attr> {
+        if let Some(attr) = self.mirror_attr(id) {
+            return attr;
+        }
         let node = self.nodes.get(id)?;
         let (parent, name) = node.place();
         let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
@@ -225,7 +228,13 @@ impl Fs {
         Ok(call(&fd_path(fd.as_fd()))?)
     }
 
+    /// For a call that changes nothing, a mirror stands for its original.
+    fn shown(&self, id: u64) -> u64 {
+        self.nodes.mirrors.original(id).unwrap_or(id)
+    }
+
     pub fn access(&self, id: u64, mask: Access) -> Result<()> {
+        let id = if mask.contains(Access::WRITE_OK) { id } else { self.shown(id) };
         self.at_node(id, |path| fs::access(path, mask))
     }
 
@@ -235,6 +244,7 @@ impl Fs {
 
     /// With an empty buffer, gives only the length.
     pub fn getxattr(&self, id: u64, name: &OsStr, value: &mut [u8]) -> Result<usize> {
+        let id = self.shown(id);
         if name != MOUNT_XATTR {
             return self.at_node(id, |path| fs::getxattr(path, name, value));
         }
@@ -248,7 +258,7 @@ impl Fs {
     }
 
     pub fn listxattr(&self, id: u64, names: &mut [u8]) -> Result<usize> {
-        self.at_node(id, |path| fs::listxattr(path, names))
+        self.at_node(self.shown(id), |path| fs::listxattr(path, names))
     }
 
     pub fn setxattr(&self, id: u64, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {

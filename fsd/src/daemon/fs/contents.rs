@@ -6,12 +6,13 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use bytes::Bytes;
 use plaitfs_config::Pointer;
 use plaitfs_engine::Result;
-use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome};
-use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
+use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
+use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::attrs::View;
@@ -29,10 +30,29 @@ impl Fs {
         buffer: &mut [u8],
     ) -> Result<usize> {
         let handle = self.handle(handle)?;
+        self.read_queue(caller, &handle, buffer)
+            .unwrap_or_else(|| self.read_file(caller, &handle, offset, buffer))
+    }
+
+    pub(super) fn read_file(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
         let (file, view) =
-            self.up_to(caller, &handle, offset.saturating_add(buffer.len() as u64))?;
+            self.up_to(caller, handle, offset.saturating_add(buffer.len() as u64))?;
         let wanted = view.len().saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut filled = 0;
+        if handle.role.collective.load(Relaxed) {
+            filled = self.read_stripes(
+                caller,
+                (&handle.node, &file, &view),
+                offset,
+                &mut buffer[..wanted],
+            )?;
+        }
         while filled < wanted {
             match file.read_at(&mut buffer[filled..wanted], offset + filled as u64)? {
                 0 => break,
@@ -48,7 +68,7 @@ impl Fs {
     }
 
     /// The handle's file, merged first if it does not yet reach `end`.
-    fn up_to(
+    pub(super) fn up_to(
         &self,
         caller: &Caller,
         handle: &Handle,
@@ -95,7 +115,14 @@ impl Fs {
             }
         }
         note_overwritten(handle, offset, end);
-        Ok(file.write_all_at(bytes, offset)?)
+        let started = Instant::now();
+        file.write_all_at(bytes, offset)?;
+        // The file's times are those of the write's start. Collective readers may have kept stripes since.
+        if started.elapsed() > TICK / 4 {
+            let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+            let _ = fs::futimens(&file, &Timestamps { last_access: now, last_modification: now });
+        }
+        Ok(())
     }
 
     /// An epoch cannot be undone, so it must not ask for a length that the backing will never allow.
@@ -133,9 +160,21 @@ impl Fs {
     ) -> Result<()> {
         self.call_has_returned(caller, node);
         let view = self.view(node, stat_at(file, "")?, true)?;
+        self.set_len(caller, node, file, &view, len)?;
+        self.pull_pointer_back(caller, node, (file, &view), len)
+    }
+
+    fn set_len(
+        &self,
+        caller: &Caller,
+        node: &Node,
+        file: &File,
+        view: &View,
+        len: u64,
+    ) -> Result<()> {
         if view.listing.head().is_some() {
-            self.check_len(file, &view, len)?;
-            if self.edit(caller, node, file, &view, Edit::Truncate(len))? {
+            self.check_len(file, view, len)?;
+            if self.edit(caller, node, file, view, Edit::Truncate(len))? {
                 return Ok(());
             }
         }

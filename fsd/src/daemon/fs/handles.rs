@@ -21,6 +21,7 @@ use rustix::io::Errno;
 use super::append::Route;
 use super::attrs::View;
 use super::nodes::{Node, stat_at};
+use super::sharing::Role;
 use super::waits::for_a_program;
 use super::{Attr, Caller, Fs};
 
@@ -41,6 +42,7 @@ pub struct Handle {
     /// The indexed length when the file was opened, and the range below it that was written directly.
     pub indexed: u64,
     pub overwritten: Mutex<Option<Range<u64>>>,
+    pub role: Role,
 }
 
 pub struct Opened {
@@ -99,6 +101,9 @@ impl Fs {
         flags: OFlags,
         drop_privileges: bool,
     ) -> Result<Opened> {
+        if let Some(original) = self.nodes.mirrors.original(id) {
+            return self.open_queue(caller, original, flags);
+        }
         let node = self.nodes.get(id)?;
         let fd = self.open_node(&node, flags & OFlags::RWMODE | self.backing.uncached())?;
         if drop_privileges {
@@ -149,17 +154,20 @@ impl Fs {
         let truncates = flags.contains(OFlags::TRUNC);
         let known_size = node.size.load(Relaxed);
         let len = if truncates { 0 } else { self.attr(&node, &view).stat.stx_size };
+        let path = self.nodes.path(&node);
         let handle = Handle {
             id: self.next_handle.fetch_add(1, Relaxed),
             access,
-            rule: self.rules.rule(&self.nodes.path(&node)),
+            rule: self.rules.rule(&path),
             node,
             file: Mutex::default(),
             route: Mutex::default(),
             floor: AtomicU64::new(len),
             indexed: if view.listing.head().is_some() { len } else { 0 },
             overwritten: Mutex::default(),
+            role: Role::default(),
         };
+        handle.role.collective.store(self.rules.collective_read(&path), Relaxed);
         let appends =
             writes && (flags.contains(OFlags::APPEND) || handle.rule.pointer == Pointer::Shared);
         if appends {

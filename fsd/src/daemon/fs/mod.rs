@@ -13,6 +13,7 @@ mod names;
 mod nodes;
 mod owners;
 mod pulse;
+mod sharing;
 mod waits;
 mod writers;
 
@@ -26,7 +27,7 @@ use plaitfs::locate::MountInfo;
 use plaitfs_config::FileRules;
 use plaitfs_engine::backing::Backing;
 use plaitfs_engine::journal::Journal;
-use plaitfs_engine::{Result, Stamp};
+use plaitfs_engine::{RankId, Result, Stamp};
 
 pub use self::append::Piece;
 pub use self::attrs::{Attr, Changes};
@@ -54,10 +55,12 @@ pub struct Fs {
     pulse: std::fs::File,
     waits: waits::Waits,
     writers: writers::Writers,
+    sharing: sharing::Sharing,
 }
 
 impl Fs {
     pub fn new(
+        rank: RankId,
         backing: Arc<Backing>,
         journal: Arc<Journal>,
         engine: Engine,
@@ -82,6 +85,7 @@ impl Fs {
             callers: callers::Callers::new()?,
             waits: waits::Waits::default(),
             writers: writers::Writers::default(),
+            sharing: sharing::Sharing::new(rank),
         })
     }
 

@@ -59,6 +59,10 @@ impl Fs {
     }
 
     pub fn lookup(&self, parent: u64, name: &OsStr) -> Result<Attr> {
+        self.lookup_mirror(parent, name).unwrap_or_else(|| self.lookup_real(parent, name))
+    }
+
+    pub(super) fn lookup_real(&self, parent: u64, name: &OsStr) -> Result<Attr> {
         let dir = self.dir_for(parent, name, Errno::NOENT)?;
         if self.backing.caches_names() {
             stat_at(&dir, "")?;
@@ -67,7 +71,7 @@ impl Fs {
     }
 
     pub fn forget(&self, id: u64, count: u64) {
-        self.nodes.forget(id, count);
+        self.nodes.forget(self.nodes.mirrors.forget(id, count), count);
     }
 
     /// A directory that is kept open may have been removed by another rank, and its number used again.
@@ -99,7 +103,7 @@ impl Fs {
     }
 
     pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr, flags: AtFlags) -> Result<()> {
-        let dir = self.dir_for(parent, name, Errno::NOENT)?;
+        let dir = self.dir_for(parent, name, Errno::PERM)?;
         self.removing(caller, stat_at(&dir, name).ok(), || fs::unlinkat(&dir, name, flags))
     }
 
@@ -110,7 +114,7 @@ impl Fs {
         to: (u64, OsString),
         flags: RenameFlags,
     ) -> Result<()> {
-        let from_dir = self.dir_for(from.0, &from.1, Errno::NOENT)?;
+        let from_dir = self.dir_for(from.0, &from.1, Errno::PERM)?;
         let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
         let replaced =
             stat_at(&to_dir, &to.1).ok().filter(|_| !flags.contains(RenameFlags::EXCHANGE));
@@ -139,7 +143,10 @@ impl Fs {
             victim.and_then(|stat| Some((self.nodes.get(self.nodes.id_of(&stat)).ok()?, stat)));
         // Read first: once the file is gone, its number may be another's.
         let view = node.as_ref().and_then(|(node, stat)| self.view(node, *stat, true).ok());
+        let last = node.as_ref().zip(view.as_ref()).filter(|(_, view)| view.links() <= 1);
+        let pointer = last.and_then(|((node, _), view)| self.doomed_pointer(node, view));
         remove()?;
+        pointer.into_iter().for_each(|pointer| self.remove_pointer(caller, pointer));
         let Some(((node, stat), view)) = node.zip(view) else { return Ok(()) };
         if kind(&stat) == FileType::Directory {
             self.nodes.close_dir(node.id);
@@ -154,6 +161,9 @@ impl Fs {
     }
 
     pub fn opendir(&self, id: u64) -> Result<u64> {
+        if self.is_mirror(id) {
+            return Ok(0);
+        }
         let dir = Dir::new(self.open_node(&*self.nodes.get(id)?, OFlags::DIRECTORY)?)?;
         let handle = self.next_handle.fetch_add(1, Relaxed);
         self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
@@ -172,6 +182,9 @@ impl Fs {
         offset: u64,
         mut is_full: impl FnMut(Listed<'_>) -> bool,
     ) -> Result<()> {
+        if self.is_mirror(id) {
+            return Ok(());
+        }
         let dir = self.dir_handle(handle)?;
         let mut dir = dir.lock();
         dir.seek(offset as i64)?;

@@ -22,6 +22,7 @@ use rustix::io::Errno;
 use super::Fs;
 use super::callers::LastCall;
 use super::locks::Locks;
+use super::sharing::Mirrors;
 
 pub const ROOT: u64 = 1;
 
@@ -62,6 +63,7 @@ pub struct Nodes {
     root: Arc<OwnedFd>,
     root_inode: u64,
     devices: Mutex<Vec<(u32, u32)>>,
+    pub mirrors: Mirrors,
 }
 
 impl Nodes {
@@ -73,6 +75,7 @@ impl Nodes {
             root: Arc::new(backing.root().try_clone_to_owned()?),
             root_inode: stat.stx_ino,
             devices: Mutex::new(vec![(stat.stx_dev_major, stat.stx_dev_minor)]),
+            mirrors: Mirrors::default(),
         };
         nodes.remember(ROOT, OsStr::new(""), &stat);
         Ok(nodes)
@@ -103,7 +106,9 @@ impl Nodes {
     }
 
     pub fn get(&self, id: u64) -> Result<Arc<Node>> {
-        Ok(self.table.lock().get(&id).ok_or(Errno::STALE)?.0.clone())
+        let missing =
+            || if self.mirrors.original(id).is_some() { Errno::ROFS } else { Errno::STALE };
+        Ok(self.table.lock().get(&id).ok_or_else(missing)?.0.clone())
     }
 
     /// Counts one lookup by the kernel.

@@ -12,6 +12,7 @@ use fuser::{
     ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
     WriteFlags,
 };
+use plaitfs_client::wire;
 use plaitfs_preload::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
@@ -25,6 +26,11 @@ use crate::fs::{Caller, Changes, Created, Fs, Listed, Lock, Piece, Range};
 /// The most that a request holds: with `FUSE_MAX_PAGES`, and before Linux 4.20.
 const MAX_REQUEST: usize = 1 << 20;
 const OLD_MAX_PAGES: usize = 32;
+
+/// A reader that could seek would read ahead, and one that could trust the size would read nothing.
+const LIKE_A_PIPE: FopenFlags = FopenFlags::FOPEN_DIRECT_IO
+    .union(FopenFlags::FOPEN_NONSEEKABLE)
+    .union(FopenFlags::FOPEN_STREAM);
 
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -274,6 +280,9 @@ impl Filesystem for Adapter {
         let direct_mmap = self.direct_mmap;
         self.serve(request, move |fs, caller| {
             match fs.open(caller, node.0, open_flags(flags.0), drop_privileges) {
+                Ok(opened) if fs.is_mirror(node.0) => {
+                    reply.opened(FileHandle(opened.handle), LIKE_A_PIPE)
+                }
                 Ok(opened) => {
                     reply.opened(FileHandle(opened.handle), caching(direct_mmap, opened.merging))
                 }
@@ -462,6 +471,12 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyIoctl,
     ) {
+        if command == wire::OPCODE {
+            let call = input.to_vec();
+            return self.serve(request, move |fs, caller| {
+                reply.ioctl(0, &fs.share(caller, handle.0, &call))
+            });
+        }
         let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {
             return reply.error(Errno::ENOTTY);
         };

@@ -1,0 +1,48 @@
+//! Reads through the stripes that the ranks share.
+
+use std::fs::File;
+use std::sync::{Arc, OnceLock};
+
+use plaitfs_engine::Result;
+use plaitfs_engine::protocol::{Command, Edition, STRIPE, StripeRead};
+use rustix::io::Errno;
+
+use crate::fs::attrs::View;
+use crate::fs::nodes::Node;
+use crate::fs::{Caller, Fs};
+
+impl Fs {
+    /// Fills a start of `buffer`, which must lie within the file. The rest is to be read directly.
+    pub(in crate::fs) fn read_stripes(
+        &self,
+        caller: &Caller,
+        (node, file, view): (&Node, &File, &View),
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
+        let (stat, head) = (&view.stat, view.listing.head());
+        let edition = Edition {
+            inode: stat.stx_ino,
+            len: view.len(),
+            changed: (stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec),
+            epoch: head.map(|head| (head.epoch, head.is_finished())),
+        };
+        let mut filled = 0;
+        while filled < buffer.len() && !node.foreign {
+            let (at, bytes) = (offset + filled as u64, Arc::new(OnceLock::new()));
+            let anchor = self.anchor(node, file, view)?;
+            let wanted = StripeRead { anchor, edition, number: at / STRIPE, bytes: bytes.clone() };
+            if let Err(error) = self.command(caller, Command::Stripe(wanted))
+                && error.errno() == Errno::INTR
+            {
+                return Err(error);
+            }
+            let found = bytes.get().and_then(|bytes| bytes.get((at % STRIPE) as usize..));
+            let Some(found) = found.filter(|found| !found.is_empty()) else { break };
+            let len = found.len().min(buffer.len() - filled);
+            buffer[filled..][..len].copy_from_slice(&found[..len]);
+            filled += len;
+        }
+        Ok(filled)
+    }
+}

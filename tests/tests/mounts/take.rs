@@ -1,0 +1,161 @@
+//! The shared read pointer: `plait take`, and `.plait/take`.
+
+use std::fs;
+use std::io::Write;
+use std::process::Command;
+use std::thread;
+
+use plaitfs_tests::{Cluster, Rank, Run, programs, wait_until};
+
+/// Runs `script` on a rank's mount, with `take` standing for `plait take`.
+fn shell(rank: &Rank, script: &str) -> Command {
+    let mut command = rank.bash(&format!("take() {{ \"$PLAIT\" take \"$@\"; }}\n{script}"));
+    command.env("PLAIT", programs::plait());
+    command
+}
+
+fn numbers(outputs: &[String]) -> Vec<u32> {
+    let mut numbers: Vec<u32> =
+        outputs.concat().lines().map(|line| line.parse().unwrap()).collect();
+    numbers.sort();
+    numbers
+}
+
+#[test]
+fn each_line_goes_to_exactly_one_caller_in_the_cluster() {
+    let cluster = Cluster::of(3).start();
+    shell(&cluster[0], "mkdir d; seq 600 >> 'd/the jobs'").succeeds();
+    let scripts = [
+        "while take -n 7 'd/the jobs'; do :; done",
+        "while read -r job; do echo $job; done < '.plait/take/d/the jobs'",
+        "cat '.plait/take/d/the jobs'",
+    ];
+    let workers = cluster.ranks.iter().flat_map(|rank| scripts.map(|script| shell(rank, script)));
+    let workers: Vec<_> =
+        workers.map(|mut worker| thread::spawn(move || worker.succeeds())).collect();
+    let outputs: Vec<String> = workers.into_iter().map(|worker| worker.join().unwrap()).collect();
+    assert_eq!(numbers(&outputs), Vec::from_iter(1..=600));
+}
+
+#[test]
+fn units_positions_and_statuses_are_as_documented() {
+    let cluster = Cluster::of(2).start();
+    ["a\nb\n", "c", "d\ne\n", "f\n"].iter().for_each(|record| cluster[1].append("q", record));
+    let script = "take q --position; take q --records; take q --position; take q --bytes -n 2; echo
+        take q --records; take q -n 5; take q || echo status $?; take q --seek 2; take q
+        take q --seek 1KiB; take q || echo status $?";
+    assert_eq!(
+        shell(&cluster[0], script).succeeds(),
+        "0\na\nb\n4\ncd\n\ne\nf\nstatus 1\nb\nstatus 1\n"
+    );
+    for arguments in [
+        "missing",
+        ".",
+        "../plait.toml",
+        "q -n 0",
+        "q --records --bytes",
+        "q --seek 0; take q > /dev/full",
+    ] {
+        let outcome = shell(&cluster[0], &format!("take {arguments}")).outcome();
+        assert_eq!(outcome.status.code(), Some(2), "{arguments}: {outcome:?}");
+    }
+}
+
+#[test]
+fn a_last_line_with_no_newline_waits_for_its_writer_to_close() {
+    let cluster = Cluster::of(2).start();
+    let mut writer = cluster[1].open_append("q");
+    writer.write_all(b"one\ntw").unwrap();
+    assert_eq!(shell(&cluster[0], "take q -n 5; take q || echo none").succeeds(), "one\nnone\n");
+    writer.write_all(b"o\nthree").unwrap();
+    drop(writer);
+    let mut taken = String::new();
+    wait_until("the last line is taken", || {
+        taken += &shell(&cluster[0], "take q -n 5").outcome().stdout;
+        taken == "two\nthree"
+    });
+    let script = "printf 'x\\ny' >> r; while read -r job; do echo \"<$job>\"; done < .plait/take/r";
+    assert_eq!(shell(&cluster[0], script).succeeds(), "<x>\n<y>\n");
+}
+
+#[test]
+fn follow_waits_for_as_many_whole_lines_as_were_asked_for() {
+    let cluster = Cluster::of(2).start();
+    cluster[1].append("q", "one\ntw");
+    let mut follower = shell(&cluster[0], "take q --follow -n 2");
+    let follower = thread::spawn(move || follower.succeeds());
+    wait_until("it has the first", || shell(&cluster[1], "take q --position").succeeds() == "4\n");
+    cluster[1].append("q", "o\nthree\n");
+    assert_eq!(follower.join().unwrap(), "one\ntwo\n");
+}
+
+#[test]
+fn the_pointer_survives_kills_remounts_and_renames() {
+    let cluster = Cluster::of(2).start();
+    assert_eq!(shell(&cluster[0], "seq 9 > q; take q").succeeds(), "1\n");
+    cluster[0].kill();
+    assert_eq!(shell(&cluster[1], "take q; mv q r; take r").succeeds(), "2\n3\n");
+    cluster[1].unmount();
+    cluster[0].start();
+    assert_eq!(shell(&cluster[0], "take r").succeeds(), "4\n");
+}
+
+#[test]
+fn no_line_is_taken_twice_while_ranks_are_killed() {
+    let cluster = Cluster::of(2).start();
+    shell(&cluster[0], "seq 1000000 > q").succeeds();
+    let position =
+        |rank| shell(rank, "take q --position").succeeds().trim().parse::<u64>().unwrap();
+    let mut outputs = Vec::new();
+    for _ in 0..3 {
+        let before = position(&cluster[0]);
+        let workers = cluster.ranks.iter().map(|rank| shell(rank, "cat .plait/take/q"));
+        let workers: Vec<_> = workers.map(|mut one| thread::spawn(move || one.outcome())).collect();
+        wait_until("lines are being taken", || position(&cluster[0]) > before + 200);
+        cluster.ranks.iter().for_each(Rank::kill);
+        outputs.extend(workers.into_iter().map(|worker| worker.join().unwrap().stdout));
+        cluster.start_all();
+    }
+    outputs.push(shell(&cluster[0], "take q").succeeds());
+    let taken = numbers(&outputs);
+    assert!(taken.windows(2).all(|pair| pair[0] < pair[1]), "a line was taken twice");
+    let dropped = *taken.last().unwrap() as usize - taken.len();
+    assert!(dropped <= 6, "6 kills dropped {dropped} lines");
+}
+
+#[test]
+fn new_contents_are_taken_from_their_start() {
+    let cluster = Cluster::of(2).start();
+    for refill in
+        ["seq 3 > q", "seq 3 > q", "rm q; seq 3 >> q", ": > q; seq 3 >> q", "seq 3 > new; mv new q"]
+    {
+        shell(&cluster[0], refill).succeeds();
+        assert_eq!(shell(&cluster[1], "take q -n 2").succeeds(), "1\n2\n", "{refill}");
+    }
+    assert_eq!(shell(&cluster[0], "truncate -s 2 q; echo 7 >> q; take q; rm q").succeeds(), "7\n");
+    let pointers = || fs::read_dir(cluster.main_file(".plait/pointers")).unwrap().count();
+    assert_eq!(pointers(), 0);
+
+    shell(&cluster[0], "for q in kept gone; do seq 3 > $q; take $q; done").succeeds();
+    cluster.unmount_all();
+    fs::remove_file(cluster.main_file("gone")).unwrap();
+    cluster.command(programs::plait()).arg("gc").arg(&cluster[0].backing).succeeds();
+    assert_eq!(pointers(), 1);
+    cluster[0].start();
+    assert_eq!(shell(&cluster[0], "take kept").succeeds(), "2\n");
+}
+
+#[test]
+fn no_walk_consumes_a_queue_and_nothing_can_be_changed_there() {
+    let cluster = Cluster::of(1).start();
+    let script = r#"mkdir d; seq 3 > d/q; ln -s "$PWD/d/q" link
+        for top in . .plait .plait/take .plait/take/d; do
+            grep -r x $top || true; tar cf - $top | cat; find $top -type f -exec cat {} +; ls -laR $top
+        done > /dev/null
+        cd .plait/take; stat -c '%F %a' d/q
+        for change in 'echo x >> d/q' ': > d/q' 'rm -f d/q' 'mv d/q e' 'mkdir e' 'chmod 0 d/q' 'cat link' 'cat ../key'; do
+            if (eval "$change") 2> /dev/null; then echo "$change worked"; fi
+        done
+        head -n 1 d/q; cat ../../d/q; take ../../d/q"#;
+    assert_eq!(shell(&cluster[0], script).succeeds(), "regular empty file 444\n1\n1\n2\n3\n2\n");
+}

@@ -104,7 +104,7 @@ mod tests {
             Ok(std::io::Read::read(&mut file.get(at as usize..).unwrap_or_default(), buffer)?)
         };
         for _ in 0..300 {
-            let mut size = || (rng.usize(..4 << 20) >> rng.u32(0..23));
+            let mut size = || rng.usize(..4 << 20) >> rng.u32(0..23);
             let (displacement, block, gap, offset, len) =
                 (size(), size() + 1, size(), size(), size());
             let view = View::new(displacement as u64, block as u64, (block + gap) as u64).unwrap();

@@ -1,6 +1,7 @@
 //! Samples of every version 1 format. They must decode to these values for ever, so a failure here
 //! means that a change needs a new variant or a new version.
 
+mod sharing;
 mod tree;
 
 use std::fmt::Debug;

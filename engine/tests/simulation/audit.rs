@@ -90,7 +90,16 @@ impl World {
     fn audit_order(&self, indexed: &[Indexed]) {
         let (mut newest, slack) = (Time::MIN, self.ledger.slack());
         for Indexed { number, late, .. } in indexed {
-            let Record { at, node, .. } = self.ledger.records[*number];
+            let Record { at, node, part, .. } = self.ledger.records[*number];
+            if let Some(part) = part {
+                // A round lands after all that reachable ranks took before any of its parts.
+                newest = if self.scenario.climate == Climate::Calm {
+                    newest.max(part.began)
+                } else {
+                    newest
+                };
+                continue;
+            }
             assert!(
                 *late || newest <= at + slack,
                 "record {number} is out of time order, and not late"

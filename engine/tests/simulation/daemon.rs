@@ -85,6 +85,7 @@ impl World {
             journal,
             traffic: Default::default(),
             commands: BTreeMap::new(),
+            operations: BTreeMap::new(),
             timeout: None,
             stopped_cleanly: false,
         });
@@ -94,10 +95,11 @@ impl World {
     }
 
     pub fn end(&mut self, daemon: usize) {
-        let Daemon { node, rank, journal, commands, .. } = &mut self.daemons[daemon];
+        let Daemon { node, rank, journal, commands, operations, .. } = &mut self.daemons[daemon];
         self.nodes[*node].segments = journal.copy_segments();
         *rank = None;
         commands.clear();
+        operations.clear();
     }
 
     fn remove_card(&mut self, rank: RankId) {
@@ -111,7 +113,7 @@ impl World {
 pub struct Mount {
     pub sim: Sim,
     pub node: usize,
-    daemon: usize,
+    pub daemon: usize,
 }
 
 impl Mount {
@@ -168,10 +170,8 @@ impl Mount {
         self.sleep(self.sim.with(|world| world.span(limit))).await
     }
 
-    /// Gives None if the command failed, which only a fault may make it do.
-    pub async fn command(&self, command: Command) -> Alive<Option<Outcome>> {
-        let ((caller, result), started) = (oneshot::channel(), self.sim.now());
-        let is_sync = matches!(command, Command::Sync(_));
+    pub async fn attempt(&self, command: Command) -> Alive<plaitfs_engine::Result<Outcome>> {
+        let (caller, result) = oneshot::channel();
         self.sleep(0).await?;
         self.sim.with(|world| {
             let id = world.serial();
@@ -179,7 +179,13 @@ impl Mount {
             world.schedule(MICRO, Some(self.daemon), Step::Event(Event::Command { id, command }));
         });
         let result = result.await?;
-        self.sleep(MICRO).await?;
+        self.sleep(MICRO).await.map(|()| result)
+    }
+
+    /// Gives None if the command failed, which only a fault may make it do.
+    pub async fn command(&self, command: Command) -> Alive<Option<Outcome>> {
+        let (started, is_sync) = (self.sim.now(), matches!(command, Command::Sync(_)));
+        let result = self.attempt(command).await?;
         let world = self.sim.world();
         let shielded =
             world.scenario.climate != Climate::Stormy && world.ledger.victim != Some(self.node);

@@ -7,6 +7,7 @@ use plaitfs_engine::format::layout::LOST;
 use plaitfs_engine::protocol::Status;
 
 use crate::server::{Server, TOP};
+use crate::sharing::{Part, Taken};
 use crate::world::{MILLI, Time};
 
 pub struct Record {
@@ -22,11 +23,21 @@ pub struct Record {
     pub wiped: bool,
     /// When its rank was killed, and when that node next started.
     pub dead: Option<(Time, Time)>,
+    pub part: Option<Part>,
 }
 
 impl Record {
     pub fn new(file: usize, node: usize, (opened, at): (Time, Time), bytes: Vec<u8>) -> Self {
-        Self { file, node, opened, at, bytes, shown: None, wiped: false, dead: None }
+        Self { file, node, opened, at, bytes, shown: None, wiped: false, dead: None, part: None }
+    }
+
+    /// No journal owes it to the file, and it has no time until it lands.
+    pub fn part(file: usize, node: usize, part: Part, bytes: Vec<u8>) -> Self {
+        Self {
+            wiped: true,
+            part: Some(part),
+            ..Self::new(file, node, (part.began, Time::MAX / 2), bytes)
+        }
     }
 }
 
@@ -53,6 +64,8 @@ pub struct File {
     pub records: Vec<(usize, usize)>,
     pub edits: Vec<Edit>,
     shrinkings: usize,
+    /// Within a round, the task whose part must come next.
+    next_task: Option<usize>,
     /// The last record of each node that has appeared.
     latest: BTreeMap<usize, usize>,
 }
@@ -76,6 +89,7 @@ impl File {
 pub struct Ledger {
     pub records: Vec<Record>,
     pub files: Vec<File>,
+    pub taken: Taken,
     /// The one node that was struck, if only one may be.
     pub victim: Option<usize>,
     /// Since when every rank has been running, and within reach.
@@ -190,6 +204,7 @@ impl Ledger {
             while offset < len {
                 offset += self.show(number, offset, &visible[offset..], now);
             }
+            assert_eq!(self.files[number].next_task, None, "only some of a round has landed");
         }
     }
 
@@ -208,8 +223,16 @@ impl Ledger {
         };
         let record = &self.records[number];
         assert!(record.shown.is_none(), "record {number} was merged twice");
-        let before = self.files[file].latest.insert(record.node, number);
-        assert!(before < Some(number), "record {number} lost its rank's order");
+        let due = self.files[file].next_task.take();
+        if let Some(Part { last, refused, .. }) = record.part {
+            assert!(!refused, "part {number} of a failed round has landed");
+            assert_eq!(due.unwrap_or(0), record.node, "part {number} is out of task order");
+            self.files[file].next_task = (!last).then_some(record.node + 1);
+        } else {
+            assert_eq!(due, None, "record {number} is inside a round");
+            let before = self.files[file].latest.insert(record.node, number);
+            assert!(before < Some(number), "record {number} lost its rank's order");
+        }
         let outlived = |cut: &Edit| record.at + self.slack() < cut.began && cut.ended < now;
         assert!(!self.files[file].cuts().any(outlived), "record {number} outlived a truncation");
         self.files[file].records.push((offset, number));

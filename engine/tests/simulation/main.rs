@@ -13,6 +13,7 @@ mod run;
 mod scale;
 mod scenario;
 mod server;
+mod sharing;
 mod user;
 mod world;
 
@@ -130,6 +131,11 @@ fn leaving_out_the_ranks_behind_a_dead_relay_is_caught() {
 #[test]
 fn answering_a_petition_with_an_older_cut_is_caught() {
     assert_bug_caught(Bug::StalePetition, &["a reader missed"]);
+}
+
+#[test]
+fn taking_a_round_whose_host_is_lost_to_have_failed_is_caught() {
+    assert_bug_caught(Bug::AssumeRoundFailed, &["of a failed round", "merged twice"]);
 }
 
 #[test]

@@ -12,6 +12,7 @@ use plaitfs_engine::protocol::Command;
 use crate::daemon::{Alive, Mount, Sim};
 use crate::faults::weather;
 use crate::scenario::{Climate, Scenario};
+use crate::sharing::{share, share_at_last};
 use crate::user::{Open, work};
 use crate::world::{MILLI, SECOND, Time, World};
 
@@ -68,6 +69,9 @@ async fn story(sim: Sim) {
         sim.sleep(REACQUAINTANCE).await;
     }
     sim.with(|world| world.ledger.recovered_at = Some(world.now));
+    if scenario.sharing {
+        join_all(mounts.iter().map(share_at_last)).await.into_iter().collect::<Alive>().unwrap();
+    }
     let last_jobs = mounts.iter().map(async |mount| {
         let path = mount.node % scenario.files;
         Open::new(mount, path).append_some(10 * MILLI).await?;
@@ -79,7 +83,8 @@ async fn story(sim: Sim) {
     if scenario.climate != Climate::Calm {
         collect_garbage(&sim).await.unwrap();
     }
-    let world = sim.world();
+    let mut world = sim.world();
+    world.audit_taken();
     world.audit_records();
     world.audit_leavings();
     world.audit_rest();
@@ -109,7 +114,9 @@ async fn serve(mount: &Mount, healed: &Cell<bool>) -> Alive<bool> {
         (if unmount { world.rng.i64(now..end) } else { end }, unmount)
     });
     let users = join_all((0..2).map(|_| work(mount.clone(), until)));
-    users.await.into_iter().collect::<Alive>()?;
+    let sharing = sim.world().scenario.sharing;
+    let (worked, shared) = join(users, share(mount, if sharing { until } else { 0 })).await;
+    worked.into_iter().chain([shared]).collect::<Alive>()?;
     recovery.await?;
     if unmount {
         return mount.stop().await.map(|()| false);

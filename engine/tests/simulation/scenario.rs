@@ -56,6 +56,8 @@ pub struct Scenario {
     pub edit: f64,
     pub unlink: f64,
     pub unmount: f64,
+    /// Whether there are ordered rounds and takes too.
+    pub sharing: bool,
     pub through: Option<Cache>,
     pub trace: bool,
     /// Whether to count each daemon's traffic.
@@ -134,6 +136,7 @@ impl Scenario {
             edit: sometimes(rng, 0.4) + sometimes(rng, 0.2),
             unlink: sometimes(rng, 0.1),
             unmount: sometimes(rng, 0.3),
+            sharing: rng.u8(0..3) == 0,
             through: None,
             trace: false,
             metered: false,

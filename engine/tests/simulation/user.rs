@@ -16,7 +16,7 @@ use crate::world::{MILLI, Time, trace};
 pub struct Open {
     mount: Mount,
     /// Its place in the ledger.
-    file: usize,
+    pub file: usize,
     inode: Handle,
     anchor: Anchor,
     at: Time,

@@ -54,6 +54,8 @@ pub struct Daemon {
     pub journal: Arc<Journal>,
     pub traffic: Traffic,
     pub commands: BTreeMap<u64, oneshot::Sender<Result<Outcome>>>,
+    /// Those that users make themselves, not through the rank.
+    pub operations: BTreeMap<u64, oneshot::Sender<Result<Output>>>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
 }
@@ -163,6 +165,11 @@ impl World {
             return self.schedule(delay, Some(daemon), step);
         }
         match step {
+            Step::Event(Event::Performed { id, result })
+                if self.daemons[daemon].operations.contains_key(&id) =>
+            {
+                let _ = self.daemons[daemon].operations.remove(&id).unwrap().send(result);
+            }
             Step::Event(event) => self.deliver(daemon, event),
             Step::Wake(sleeper) => sleeper.send(()).unwrap_or(()),
             Step::Land(id, op, resolved) => self.land(daemon, id, &op, resolved),

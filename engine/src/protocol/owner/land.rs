@@ -67,6 +67,10 @@ impl Owner {
             (state.len, state.indexed) = (state.len + batch.summary().len, true);
             proposal.entries.push(Entry::Batch(batch.finish(origins, authors)));
             proposal.work = Work::Append(staged);
+            self.newest.update(|newest| newest.max(after));
+            for member in &mut state.members {
+                member.missed |= core.is_suspected(member.holder);
+            }
         }
         state.remember(id);
         let progress = proposal.progress;

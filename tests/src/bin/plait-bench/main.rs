@@ -10,6 +10,7 @@ mod null_fs;
 mod open_mpi;
 mod provenance;
 mod rails;
+mod sharing;
 mod table;
 
 use std::path::PathBuf;
@@ -33,6 +34,11 @@ const CASES: &[(&str, Case)] = &[
     ("reopen", appends::reopen),
     ("large-file-write", large_file::write),
     ("large-file-read", large_file::read),
+    ("ordered-1MiB", |effort| sharing::ordered(effort, 1 << 20, 128)),
+    ("ordered-100B", |effort| sharing::ordered(effort, 100, 500)),
+    ("read-shared-batched", |effort| sharing::shared_reads(effort, 100, 200_000)),
+    ("read-shared-unbatched", |effort| sharing::shared_reads(effort, 1, 5000)),
+    ("collective-read", sharing::collective),
     ("shaped-rails", rails::shaped),
     ("idle", footprint::idle),
     ("busy", footprint::busy),

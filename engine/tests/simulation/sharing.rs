@@ -1,0 +1,239 @@
+//! Users of the shared-pointer family. Each node is one task of every round, and takes from one queue.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use futures::future::join;
+use plaitfs_engine::backing::{Op, Output};
+use plaitfs_engine::format::frame::Birth;
+use plaitfs_engine::format::listing::Listing;
+use plaitfs_engine::pointer::{Pointer, Store};
+use plaitfs_engine::protocol::{Command, Outcome, PartStep, Seat};
+use plaitfs_engine::{Error, RankId, Result};
+use rustix::io::Errno;
+
+use crate::daemon::{Alive, Mount};
+use crate::ledger::Record;
+use crate::scenario::Climate;
+use crate::user::Open;
+use crate::world::{MILLI, SECOND, Step, Time, World, trace};
+
+/// Tasks start their rounds at about the multiples of this.
+const PERIOD: Time = 700 * MILLI;
+
+/// A record that is a task's part.
+#[derive(Clone, Copy, Debug)]
+pub struct Part {
+    pub began: Time,
+    pub last: bool,
+    /// Its task was told that the round failed.
+    pub refused: bool,
+}
+
+/// What has become of the queue's bytes.
+#[derive(Default)]
+pub struct Taken {
+    /// With the task, if it was an ordered read.
+    ranges: Vec<(Range<u64>, Option<usize>)>,
+    /// Calls that may have moved the pointer, and gave nothing.
+    unsure: usize,
+}
+
+fn queue() -> Pointer {
+    Pointer::of(1 << 40, Birth::Time(1), &Listing::default())
+}
+
+fn is_uncertain(error: &Error) -> bool {
+    error.errno() == Errno::INPROGRESS
+}
+
+impl Store for Mount {
+    async fn perform(&self, op: Op) -> Result<Output> {
+        let (sender, result) = oneshot::channel();
+        self.sleep(0).await.map_err(|_| Errno::SHUTDOWN)?;
+        self.sim.with(|world| {
+            // Far from the numbers that the rank gives its own operations.
+            let id = u64::MAX - world.serial();
+            world.daemons[self.daemon].operations.insert(id, sender);
+            world.schedule(0, Some(self.daemon), Step::Resolve(id, op));
+        });
+        result.await.map_err(|_| Errno::SHUTDOWN)?
+    }
+
+    async fn jitter(&self, limit: Duration) -> Result<()> {
+        Ok(self.dawdle(limit.as_nanos() as Time).await.map_err(|_| Errno::SHUTDOWN)?)
+    }
+
+    fn random(&self) -> u64 {
+        self.sim.world().rng.u64(..)
+    }
+
+    fn rank(&self) -> RankId {
+        self.sim.world().daemons[self.daemon].id
+    }
+}
+
+/// Takes, and joins rounds, until `until`.
+pub async fn share(mount: &Mount, until: Time) -> Alive {
+    let sim = &mount.sim;
+    let taker = async {
+        while sim.now() < until {
+            take(mount).await;
+            mount.sleep(PERIOD - sim.now() % PERIOD).await?;
+        }
+        Ok(())
+    };
+    let task = async {
+        while sim.now() + PERIOD < until {
+            mount.sleep(PERIOD - sim.now() % PERIOD).await?;
+            let (reads, timeout) =
+                (sim.now() / PERIOD % 3 == 0, sim.world().rng.i64(0..4 * SECOND));
+            mount.dawdle(200 * MILLI).await?;
+            if reads { read(mount, timeout).await } else { write(mount, timeout).await }?;
+        }
+        Ok(())
+    };
+    let (taken, joined): (Alive, Alive) = join(taker, task).await;
+    taken.and(joined)
+}
+
+/// Once the faults are over, every call must succeed.
+pub async fn share_at_last(mount: &Mount) -> Alive {
+    assert!(take(mount).await, "a take failed without cause");
+    assert!(write(mount, 30 * SECOND).await?, "an ordered write failed without cause");
+    assert!(read(mount, 30 * SECOND).await?, "an ordered read failed without cause");
+    Ok(())
+}
+
+async fn take(mount: &Mount) -> bool {
+    mount.sim.world().ledger.taken.unsure += 1;
+    let len = mount.sim.world().rng.u64(1..100);
+    let taking =
+        async { queue().claim(mount, async |start| Ok(start + len)).await?.confirm(mount).await };
+    let Ok(range) = taking.await else { return false };
+    assert_eq!(range.end - range.start, len);
+    mount.sim.world().hand_out(range, None);
+    true
+}
+
+fn seat(mount: &Mount) -> Seat {
+    Seat {
+        group: String::new(),
+        task: mount.node as u32,
+        tasks: mount.sim.world().nodes.len() as u32,
+    }
+}
+
+/// Sometimes cancels the step, unless the faults are over.
+async fn attend(mount: &Mount, part: u64, step: PartStep) -> Alive<Result<Outcome>> {
+    let cancel = async {
+        if mount.sim.with(|world| world.ledger.recovered_at.is_none() && world.chance(0.05)) {
+            mount.sleep(MILLI).await?;
+            mount.dawdle(200 * MILLI).await?;
+            mount.command(Command::Part(part, PartStep::Cancel)).await?;
+        }
+        Alive::Ok(())
+    };
+    let outcome = join(mount.attempt(Command::Part(part, step)), cancel).await.0?;
+    if let (Err(error), Climate::Calm) = (&outcome, mount.sim.world().scenario.climate) {
+        let expected = matches!(error.errno(), Errno::TIMEDOUT | Errno::CANCELED | Errno::NOENT);
+        assert!(expected, "a round failed without cause: {error}");
+    }
+    Ok(outcome)
+}
+
+async fn read(mount: &Mount, timeout: Time) -> Alive<bool> {
+    let (part, want) = mount.sim.with(|world| (world.serial(), world.rng.u64(1..100)));
+    let (seat, timeout) = (seat(mount), Duration::from_nanos(timeout as u64));
+    mount.sim.world().ledger.taken.unsure += 1;
+    let step = PartStep::Read { seat, timeout, pointer: queue(), want: Some(want), len: u64::MAX };
+    match attend(mount, part, step).await? {
+        Ok(Outcome::Range { start, end }) => {
+            assert_eq!(end - start, want);
+            mount.sim.world().hand_out(start..end, Some(mount.node));
+            return Ok(true);
+        }
+        // After a failure of the backing, the pointer may be anywhere.
+        Err(error) if matches!(error.errno(), Errno::TIMEDOUT | Errno::CANCELED) => {
+            mount.sim.world().ledger.taken.unsure -= 1
+        }
+        _ => {}
+    }
+    Ok(false)
+}
+
+async fn write(mount: &Mount, timeout: Time) -> Alive<bool> {
+    let (sim, open) = (&mount.sim, Open::new(mount, 0));
+    let Some((key, stream)) = open.join().await? else { return Ok(false) };
+    let (part, number, bytes) = sim.with(|world| {
+        let number = world.ledger.records.len();
+        let bytes = format!("{number}:{}\n", "p".repeat(world.span(700) as usize)).into_bytes();
+        let last = mount.node + 1 == world.nodes.len();
+        world.ledger.records.push(Record::part(
+            open.file,
+            mount.node,
+            Part { began: world.now, last, refused: false },
+            bytes.clone(),
+        ));
+        (world.serial(), number, bytes)
+    });
+    let mut outcome = Ok(Outcome::Done);
+    for block in bytes.chunks(300) {
+        if outcome.is_ok() {
+            outcome =
+                mount.attempt(Command::Part(part, PartStep::Stage(block.to_vec().into()))).await?;
+        }
+    }
+    if outcome.is_ok() {
+        let (seat, timeout) = (seat(mount), Duration::from_nanos(timeout as u64));
+        outcome =
+            attend(mount, part, PartStep::Write { seat, timeout, key, stream, pid: number as u32 })
+                .await?;
+    }
+    mount.journal().close(stream, u64::MAX - part, mount.stamp());
+
+    let world = &mut *sim.world();
+    trace!(world, "node {} hears of PART {number}: {outcome:?}", mount.node);
+    let (file, record) = (&world.ledger.files[open.file], &mut world.ledger.records[number]);
+    match &outcome {
+        // A truncation drops an epoch that cannot be written as if it had been.
+        Ok(_) => assert!(
+            record.shown.is_some() || file.cuts().any(|cut| record.opened < cut.ended),
+            "part {number} is not in its file"
+        ),
+        Err(error) if is_uncertain(error) || file.is_removed() => {}
+        Err(_) => {
+            assert!(record.shown.is_none(), "part {number} of a failed round has landed");
+            record.part.as_mut().expect("it is a part").refused = true;
+        }
+    }
+    Ok(outcome.is_ok())
+}
+
+impl World {
+    fn hand_out(&mut self, range: Range<u64>, task: Option<usize>) {
+        trace!(self, "bytes {range:?} are HANDED to {task:?}");
+        let Taken { ranges, unsure } = &mut self.ledger.taken;
+        let overlaps =
+            |(other, _): &(Range<u64>, _)| other.start < range.end && range.start < other.end;
+        assert!(!ranges.iter().any(overlaps), "bytes {range:?} were handed out twice");
+        ranges.push((range, task));
+        *unsure -= 1;
+    }
+
+    pub fn audit_taken(&mut self) {
+        let Taken { ranges, unsure } = &mut self.ledger.taken;
+        ranges.sort_by_key(|(range, _)| range.start);
+        let (mut end, mut next_task, mut gaps) = (0, None, 0);
+        for (range, task) in ranges.iter() {
+            gaps += usize::from(range.start > end);
+            let in_order = range.start > end
+                || next_task.map_or(task.unwrap_or(0) == 0, |next| *task == Some(next));
+            assert!(in_order, "the share {range:?} is out of task order");
+            (end, next_task) =
+                (range.end, task.map(|task| task + 1).filter(|next| *next < self.nodes.len()));
+        }
+        assert!(gaps <= *unsure, "{gaps} ranges were dropped, but only {unsure} calls failed");
+    }
+}

@@ -1,0 +1,184 @@
+//! Ordered writes, shared reads and collective reads.
+
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use plaitfs_client::{Amount, File, Group, Mode};
+use plaitfs_tests::{Cluster, Rank, Run, programs};
+
+use crate::measure::{Effort, HOUR, Side, fresh_name, ranks};
+use crate::table::{Table, Target};
+
+const TASKS: usize = 4;
+const LINE: usize = 100;
+const GIB: usize = 1 << 30;
+
+fn cluster_with_mpi() -> Cluster {
+    let cluster = ranks(TASKS).start();
+    fs::write(cluster.root().join("shared_pointer.c"), include_str!("shared_pointer.c")).unwrap();
+    let mut compiler = cluster.command(programs::open_mpi("mpicc"));
+    compiler.args(["-O2", "-o", "shared_pointer", "shared_pointer.c"]).succeeds();
+    cluster
+}
+
+/// Gives the time, and the number of reads.
+fn on_mpi(
+    cluster: &Cluster,
+    pointer: &str,
+    job: (&str, &Path),
+    sizes: [usize; 2],
+) -> (Duration, usize) {
+    let mut mpirun = cluster.command(programs::open_mpi("mpirun"));
+    mpirun.args(programs::MPIRUN_OPTIONS.split(' '));
+    mpirun.args(["--mca", "io", "ompio", "--mca", "sharedfp", pointer, "-n", &TASKS.to_string()]);
+    mpirun.args(["./shared_pointer", job.0]).arg(job.1).args(sizes.map(|size| size.to_string()));
+    let outcome = mpirun.outcome_within(HOUR);
+    assert!(outcome.status.success(), "{outcome:?}");
+    let (seconds, reads) = outcome.stdout.trim().split_once(' ').unwrap();
+    (Duration::from_secs_f64(seconds.parse().unwrap()), reads.parse().unwrap())
+}
+
+/// Runs a task on each rank, all starting together.
+fn on_each<T: Send>(ranks: &[Rank], task: impl Fn(usize, &Rank) -> T + Sync) -> (Duration, Vec<T>) {
+    let (ready, task) = (&Barrier::new(ranks.len() + 1), &task);
+    thread::scope(|scope| {
+        let run = |(number, rank)| scope.spawn(move || (ready.wait(), task(number, rank)).1);
+        let threads: Vec<_> = ranks.iter().enumerate().map(run).collect();
+        ready.wait();
+        let start = Instant::now();
+        let results = threads.into_iter().map(|thread| thread.join().unwrap()).collect();
+        (start.elapsed(), results)
+    })
+}
+
+pub fn ordered(effort: Effort, length: usize, rounds: usize) -> Table {
+    let (cluster, rounds) = (cluster_with_mpi(), effort.size(rounds));
+    let parts: Vec<_> = (0..TASKS).map(|task| vec![b'a' + task as u8; length]).collect();
+    let check = |path: &Path| {
+        let (bytes, round) = (fs::read(path).unwrap(), parts.concat());
+        assert!(
+            bytes.len() == rounds * round.len()
+                && bytes.chunks(round.len()).all(|found| found == round)
+        );
+        fs::remove_file(path).unwrap();
+    };
+    let on_plait = || {
+        let name = fresh_name();
+        let (time, _) = on_each(&cluster.ranks, |task, rank| {
+            let group = Group::new(task as u32, TASKS as u32).unwrap();
+            let file = File::open(rank.path(&name), Mode::Write).unwrap().in_group(group);
+            (0..rounds).for_each(|_| file.write_ordered(&parts[task]).unwrap());
+            file.sync().unwrap();
+        });
+        check(&cluster[0].path(name));
+        time
+    };
+    let with = |pointer| {
+        let path = cluster.root().join(fresh_name());
+        let (time, _) = on_mpi(&cluster, pointer, ("write", &path), [length, rounds]);
+        check(&path);
+        time
+    };
+    let target = if length >= 1 << 20 { Target::AtLeast(0.35) } else { Target::None };
+    let sides = [
+        Side::new("plaitfs", Target::None, on_plait),
+        Side::new("Open MPI, `sharedfp lockedfile`", target, || with("lockedfile")),
+        Side::new("Open MPI, `sharedfp sm`", target, || with("sm")),
+    ];
+    let job = format!(
+        "{rounds} ordered rounds of {TASKS} parts of {length} B, until synced. plaitfs syncs each round; Open MPI syncs once."
+    );
+    effort.compare(&job, rounds, "Rounds", &sides)
+}
+
+pub fn shared_reads(effort: Effort, batch: u64, lines: usize) -> Table {
+    let (cluster, lines) = (cluster_with_mpi(), effort.size(lines));
+    let text: String = (0..lines).map(|number| format!("{number:099}\n")).collect();
+    let queue = cluster.main_file("queue");
+    fs::write(&queue, &text).unwrap();
+    fs::File::open(&queue).unwrap().sync_all().unwrap();
+    let on_plait = || {
+        File::open(cluster[0].path("queue"), Mode::Read).unwrap().seek(0).unwrap();
+        let (time, taken) = on_each(&cluster.ranks, |_, rank| {
+            let (file, mut taken) =
+                (File::open(rank.path("queue"), Mode::Read).unwrap(), Vec::new());
+            while file.read_shared_to(Amount::Lines(batch), &mut taken).unwrap() > 0 {}
+            taken
+        });
+        let mut taken: Vec<_> = taken.iter().flat_map(|taken| taken.chunks(LINE)).collect();
+        taken.sort();
+        assert!(taken.concat() == text.as_bytes(), "not every line was taken once");
+        time
+    };
+    let on_locked_file = || {
+        let (time, reads) = on_mpi(&cluster, "lockedfile", ("read", &queue), [LINE, 0]);
+        assert_eq!(reads, lines);
+        time
+    };
+    let target = if batch > 1 { Target::AtLeast(1.0) } else { Target::None };
+    let sides = [
+        Side::new("plaitfs", Target::None, on_plait),
+        Side::new("Open MPI, `sharedfp lockedfile`, one at a time", target, on_locked_file),
+    ];
+    let job = format!(
+        "{TASKS} tasks take {lines} lines of {LINE} B, {batch} at a time. plaitfs syncs its pointer each time; Open MPI never does."
+    );
+    effort.compare(&job, lines, "Lines", &sides)
+}
+
+pub fn collective(effort: Effort) -> Table {
+    let config = "[[files]]\nmatch = '*.bin'\ncollective_read = true";
+    let (cluster, mut bytes) = (ranks(8).config(config).start(), vec![0; effort.size(GIB)]);
+    fastrand::fill(&mut bytes);
+    // The kernel's count of what the daemons have read, by any means.
+    let read_so_far = || -> usize {
+        let rchar = |rank: &Rank| {
+            let io = fs::read_to_string(format!("/proc/{}/io", rank.pid())).unwrap();
+            io.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+        };
+        cluster.ranks.iter().map(rchar).sum()
+    };
+    let measure = |name: &str| {
+        fs::write(cluster.main_file(name), &bytes).unwrap();
+        fs::File::open(cluster.main_file(name)).unwrap().sync_all().unwrap();
+        let before = read_so_far();
+        let (time, _) = on_each(&cluster.ranks, |_, rank| {
+            let (mut file, mut buffer) =
+                (fs::File::open(rank.path(name)).unwrap(), vec![0; 1 << 20]);
+            for expected in bytes.chunks(buffer.len()) {
+                file.read_exact(&mut buffer[..expected.len()]).unwrap();
+                assert!(buffer.starts_with(expected));
+            }
+        });
+        fs::remove_file(cluster.main_file(name)).unwrap();
+        ((read_so_far() - before) as f64 / bytes.len() as f64, time.as_secs_f64())
+    };
+    let runs: Vec<_> =
+        (0..effort.rounds).map(|_| (measure(&fresh_name()), measure("direct"))).collect();
+    let median = |figure: fn(&((f64, f64), (f64, f64))) -> f64| {
+        let mut figures: Vec<f64> = runs.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures[figures.len() / 2]
+    };
+    Table::figures(
+        &format!(
+            "8 ranks each read one file of {} MiB, which is in the backing's page cache.",
+            bytes.len() >> 20
+        ),
+        &[
+            (
+                "read from the backing, collectively",
+                median(|run| run.0.0),
+                "x the file",
+                Target::AtMost(1.2),
+            ),
+            ("read from the backing, directly", median(|run| run.1.0), "x the file", Target::None),
+            ("time, collectively", median(|run| run.0.1), " s", Target::None),
+            ("time, directly", median(|run| run.1.1), " s", Target::None),
+        ],
+    )
+}

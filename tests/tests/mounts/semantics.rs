@@ -1,4 +1,4 @@
-//! The examples in `docs/semantics.md` do what the page shows.
+//! The examples in `docs/semantics.md` and `docs/sharing.md` do what the pages show.
 
 use std::os::unix::fs::symlink;
 
@@ -6,10 +6,10 @@ use plaitfs_tests::{Cluster, Run, programs};
 
 #[test]
 fn every_example_prints_what_the_page_shows() {
-    let page = include_str!("../../../docs/semantics.md");
+    let page = [include_str!("../../../docs/semantics.md"), include_str!("../../../docs/sharing.md")].concat();
     let examples: Vec<&str> =
         page.split("```console\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
-    assert!(examples.len() >= 7);
+    assert!(examples.len() >= 10);
     let cluster = Cluster::of(2).start();
     for (name, target) in [
         ("a", &cluster[0].mountpoint),

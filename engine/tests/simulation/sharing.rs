@@ -199,7 +199,9 @@ async fn write(mount: &Mount, timeout: Time) -> Alive<bool> {
     match &outcome {
         // A truncation drops an epoch that cannot be written as if it had been.
         Ok(_) => assert!(
-            record.shown.is_some() || file.is_removed() || file.cuts().any(|cut| record.opened < cut.ended),
+            record.shown.is_some()
+                || file.is_removed()
+                || file.cuts().any(|cut| record.opened < cut.ended),
             "part {number} is not in its file"
         ),
         Err(error) if is_uncertain(error) || file.is_removed() => {}

@@ -8,7 +8,7 @@ use plaitfs_client::{File, Mode};
 use plaitfs_tests::{Cluster, Rank, wait_until};
 
 const MIB: usize = 1 << 20;
-const RULE: &str = "merge.deadline = '300ms'\n[[files]]\nmatch = '*.in'\ncollective_read = true";
+const RULE: &str = "[[files]]\nmatch = '*.in'\ncollective_read = true";
 
 fn random_file(cluster: &Cluster, name: &str, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -31,7 +31,7 @@ fn totals(ranks: &[Rank]) -> (usize, usize) {
 #[test]
 fn ranks_that_read_one_file_share_its_stripes() {
     let cluster = Cluster::of(4).config(RULE).start();
-    let len = 40 * MIB + 17;
+    let len = 20 * MIB + 17;
     let by_rule = |rank: &Rank| fs::read(rank.path("a.in")).unwrap();
     let by_call = |rank: &Rank| {
         let file = File::open(rank.path("b"), Mode::Read).unwrap();
@@ -93,10 +93,10 @@ fn a_changed_file_is_never_served_stale() {
 
 #[test]
 fn the_stripes_of_a_dead_peer_are_read_directly() {
-    let cluster = Cluster::of(3).config(RULE).start();
-    let bytes = random_file(&cluster, "a.in", 30 * MIB);
-    for rank in &cluster.ranks {
-        fs::File::open(rank.path("a.in")).unwrap().read_exact_at(&mut [0], 0).unwrap();
+    let cluster = Cluster::of(3).config(&format!("merge.deadline = '500ms'\n{RULE}")).start();
+    let bytes = random_file(&cluster, "a.in", 40 * MIB);
+    for (rank, len) in cluster.ranks.iter().zip([1, 1, 20 * MIB]) {
+        fs::File::open(rank.path("a.in")).unwrap().read_exact_at(&mut vec![0; len], 0).unwrap();
     }
     assert!(totals(&cluster.ranks[2..]).1 > 0, "the last reader does not use the others");
     cluster[0].kill();

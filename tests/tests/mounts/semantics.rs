@@ -6,7 +6,9 @@ use plaitfs_tests::{Cluster, Run, programs};
 
 #[test]
 fn every_example_prints_what_the_page_shows() {
-    let page = [include_str!("../../../docs/semantics.md"), include_str!("../../../docs/sharing.md")].concat();
+    let page =
+        [include_str!("../../../docs/semantics.md"), include_str!("../../../docs/sharing.md")]
+            .concat();
     let examples: Vec<&str> =
         page.split("```console\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(examples.len() >= 10);

@@ -137,7 +137,7 @@ impl Fs {
         let part = self.staged(caller, &mut *handle.role.part()?)?;
         let (key, stream) = handle.stream().ok_or_else(removed)?;
         let (seat, timeout) = (seat(&group)?, group.timeout());
-        let pid = caller.status("Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(caller.thread);
+        let pid = caller.identify().pid;
         self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, pid })
     }
 

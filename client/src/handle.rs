@@ -134,13 +134,16 @@ impl Handle {
         }
     }
 
-    fn copy(&self, range: Range<u64>, output: &mut impl Write) -> Result<()> {
+    fn copy(&self, range: Range<u64>, era: Option<u32>, output: &mut impl Write) -> Result<()> {
         let mut buffer = vec![0; (range.end - range.start).min(COPY_LEN) as usize];
         for at in range.clone().step_by(COPY_LEN as usize) {
             let piece = &mut buffer[..(range.end - at).min(COPY_LEN) as usize];
             if self.read_at(piece, at)? < piece.len() {
                 let message = "the file was truncated while it was being read";
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message).into());
+            }
+            if let Some(era) = era {
+                ask(&self.files.plain, &Call::Check(era))?;
             }
             output.write_all(piece)?;
         }
@@ -156,12 +159,19 @@ impl Handle {
 
     pub fn read_shared(&self, amount: Amount, output: &mut impl Write) -> Result<u64> {
         self.check_view(matches!(amount, Amount::Bytes(_)))?;
-        let taken = ask(&self.files.plain, &Call::Take { amount, view: self.view })?;
-        self.copy(taken.start..taken.end, output).map(|()| taken.count)
+        let (call, mut buffer) = (Call::Take { amount, view: self.view }, [0; _]);
+        let (taken, bytes) =
+            wire::call_for_bytes(&self.files.plain, &call, &mut buffer)?.unwrap_or_default();
+        match taken.era {
+            None => output.write_all(&bytes[..(taken.end - taken.start) as usize])?,
+            era => self.copy(taken.start..taken.end, era, output)?,
+        }
+        Ok(taken.count)
     }
 
     pub fn write_ordered(&self, mut part: impl BufRead, cancelled: &AtomicBool) -> Result<()> {
         let (group, file) = (self.group()?, self.collective()?);
+        ask(&self.files.plain, &Call::Seal)?;
         ask(file, &Call::Begin)?;
         let mut room = CHUNK;
         let mut fill = || loop {
@@ -198,14 +208,14 @@ impl Handle {
         self.check_view(share != Share::Even)?;
         let group = self.group()?;
         let (task, tasks) = (group.task(), group.tasks());
-        let Span { mut start, mut end, .. } =
+        let Span { mut start, mut end, era, .. } =
             self.attend(Call::Read { group, share, view: self.view }, cancelled)?;
         if share == Share::Even {
             let even = |task: u32| (u128::from(end) * u128::from(task) / u128::from(tasks)) as u64;
             (start, end) =
                 (self.line_start(even(task), end)?, self.line_start(even(task + 1), end)?);
         }
-        self.copy(start..end.max(start), output).map(|()| end.saturating_sub(start))
+        self.copy(start..end.max(start), era, output).map(|()| end.saturating_sub(start))
     }
 
     /// The first offset from `offset` on at which a line starts, or else `len`.

@@ -13,8 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Group, Result, View};
 
+/// The buffer is JSON padded to this length, and then room for the bytes of a small take.
 const LEN: usize = 4096;
-pub const OPCODE: Opcode = opcode::read_write::<[u8; LEN]>(b'P', 0xa1);
+pub const MAX_INLINE: usize = 12_000;
+type Buffer = [u8; LEN + MAX_INLINE];
+pub const OPCODE: Opcode = opcode::read_write::<Buffer>(b'P', 0xa1);
 
 /// The most that may be written to a part between two [`Call::Stage`].
 pub const CHUNK: usize = 4 << 20;
@@ -49,8 +52,12 @@ pub enum Call {
         amount: Amount,
         view: Option<View>,
     },
+    /// Fails if the file has been cut short since a span of this era was given.
+    Check(u32),
     Position,
     Seek(u64),
+    /// Makes records of what this descriptor has written and left unfinished.
+    Seal,
     /// From now on, this descriptor's reads are collective.
     Collect,
     /// Starts a part. From now on, what is written to this descriptor goes into parts.
@@ -80,6 +87,8 @@ pub struct Span {
     pub start: u64,
     pub end: u64,
     pub count: u64,
+    /// For [`Call::Check`], if the span is from the pointer and its bytes do not come with it.
+    pub era: Option<u32>,
 }
 
 impl Answer {
@@ -97,16 +106,25 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    serde_json::from_slice(bytes.trim_ascii_end()).map_err(|error| {
+    serde_json::from_slice(bytes[..bytes.len().min(LEN)].trim_ascii_end()).map_err(|error| {
         io::Error::other(format!("the program and plaitd differ in version: {error}"))
     })
 }
 
 /// None while a round is pending. `file` must be on a mount.
 pub(crate) fn call(file: &File, call: &Call) -> Result<Option<Span>> {
-    let mut buffer: [u8; LEN] = encode(call).try_into().expect("see encode");
+    call_for_bytes(file, call, &mut [0; _]).map(|answer| answer.map(|(span, _)| span))
+}
+
+/// Also gives what follows the answer.
+pub(crate) fn call_for_bytes<'a>(
+    file: &File,
+    call: &Call,
+    buffer: &'a mut Buffer,
+) -> Result<Option<(Span, &'a [u8])>> {
+    buffer[..LEN].copy_from_slice(&encode(call));
     // SAFETY: FUSE reads and writes as many bytes as the opcode states, which is the buffer's length.
-    match unsafe { ioctl(file, Updater::<OPCODE, _>::new(&mut buffer)) } {
+    match unsafe { ioctl(file, Updater::<OPCODE, _>::new(buffer)) } {
         Ok(()) => {}
         Err(Errno::NOTTY) => {
             return Err(io::Error::other("the mount's plaitd is too old for this").into());
@@ -122,8 +140,8 @@ pub(crate) fn call(file: &File, call: &Call) -> Result<Option<Span>> {
         }
         Err(errno) => return Err(Error::Io(errno.into())),
     }
-    let (errno, message) = match decode(&buffer)? {
-        Answer::Done(span) => return Ok(Some(span)),
+    let (errno, message) = match decode(buffer)? {
+        Answer::Done(span) => return Ok(Some((span, &buffer[LEN..]))),
         Answer::Pending => return Ok(None),
         Answer::Failed { errno, message } => (io::Error::from_raw_os_error(errno), message),
     };
@@ -148,15 +166,16 @@ mod tests {
             [Amount::Lines(1), Amount::WholeLines(2), Amount::Records(3), Amount::Bytes(4)];
         let mut calls = Vec::from(amounts.map(|amount| Call::Take { amount, view }));
         calls.extend([Call::Position, Call::Seek(5), Call::Collect, Call::Begin, Call::Stage]);
+        calls.extend([Call::Check(7), Call::Seal]);
         calls.extend([Call::Write(group.clone()), Call::Wait, Call::Cancel]);
         let read = |share| Call::Read { group: group.clone(), share, view: None };
         calls.extend([Share::Bytes(6), Share::Even].map(read));
-        let span = Span { start: 1, end: 2, count: 3 };
+        let span = Span { start: 1, end: 2, count: 3, era: Some(4) };
         let answers =
             vec![Answer::Done(span), Answer::Pending, Answer::failed(Errno::NOSPC, "full")];
         let sample = include_bytes!("../tests/fixtures/v1/calls.json");
         assert_eq!(decode::<(Vec<Call>, Vec<Answer>)>(sample).unwrap(), (calls, answers));
-        assert_eq!(OPCODE, 0xd000_50a1);
+        assert_eq!(OPCODE, 0xfee0_50a1);
     }
 
     #[test]

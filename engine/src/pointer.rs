@@ -44,6 +44,8 @@ pub struct Pointer {
 /// A range that the pointer has passed, but could still return to after a crash.
 #[must_use]
 pub struct Claim {
+    /// See [`Pointer::era`].
+    pub era: u32,
     range: Range<u64>,
     unsynced: Vec<Name>,
 }
@@ -96,36 +98,44 @@ impl Pointer {
         Ok(self.read(store).await?.map_or(0, |position| self.offset_in(&position)))
     }
 
-    /// Moves the pointer to where `end` says, given where it is. `end` must look at the file afresh
-    /// each time that it is called.
+    /// A number that changes when the file is cut short. None if the pointer is gone, or was never used.
+    pub async fn era(&self, store: &impl Store) -> Result<Option<u32>> {
+        Ok(self.read(store).await?.map(|position| position.era))
+    }
+
+    /// The era, of a pointer that is made if need be.
+    pub async fn establish(&self, store: &impl Store) -> Result<u32> {
+        Ok(self.update(store, async |position| Ok(position.serial == 1)).await?.1.era)
+    }
+
+    /// Moves the pointer to where `end` says, given where it is and its era. `end` must judge by the
+    /// file as it is in that era.
     pub async fn claim(
         &self,
         store: &impl Store,
-        mut end: impl AsyncFnMut(u64) -> Result<u64>,
+        mut end: impl AsyncFnMut(u64, u32) -> Result<u64>,
     ) -> Result<Claim> {
         let moved = self.update(store, async |position| {
             let start = position.offset;
-            position.offset = end(start).await?;
+            position.offset = end(start, position.era).await?;
             Ok(position.offset != start)
         });
         let (start, position, moved) = moved.await?;
         let mut unsynced = Vec::from_iter(moved.then(|| self.dir()));
         // Whoever made the directory, it must not be lost with ranges that were given out.
         unsynced.extend((moved && start == 0).then(|| Name::top(POINTERS)));
-        Ok(Claim { range: start..position.offset, unsynced })
+        Ok(Claim { era: position.era, range: start..position.offset, unsynced })
     }
 
     pub async fn seek(&self, store: &impl Store, offset: u64) -> Result<()> {
-        self.claim(store, async |_| Ok(offset)).await?.confirm(store).await.map(drop)
+        self.claim(store, async |_, _| Ok(offset)).await?.confirm(store).await.map(drop)
     }
 
     /// Follows a truncation, which also voids the moves that were planned on the old contents.
     pub async fn truncated(&self, store: &impl Store, len: u64) -> Result<()> {
-        if self.read(store).await?.is_none() {
-            return Ok(());
-        }
         let pull_back = async |position: &mut Position| {
-            position.offset = position.offset.min(len);
+            (position.offset, position.era) =
+                (position.offset.min(len), position.era.wrapping_add(1));
             Ok(true)
         };
         self.update(store, pull_back).await?;
@@ -172,6 +182,7 @@ impl Pointer {
                 serial: 0,
                 offset: 0,
                 birth: self.birth,
+                era: store.random() as u32,
                 host: store.rank(),
                 moves: vec![store.random()],
             });

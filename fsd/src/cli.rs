@@ -204,7 +204,7 @@ pub fn main() -> ExitCode {
     }
     let outcome = match Cli::parse().command {
         Command::Doctor { mount } => return exit(doctor::run(&mount), 1),
-        Command::Ordered(ordered) => ordered.run(),
+        Command::Ordered(ordered) => return ordered.run(),
         Command::Take(take) => return exit(take.run(), 2),
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
         Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),

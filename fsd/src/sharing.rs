@@ -11,7 +11,10 @@ use plaitfs_config::{parse_duration, parse_size};
 use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
 
-use crate::cli::{invalid, print};
+use crate::cli::{exit, invalid, print};
+
+/// The status of a round that may have happened, and so is not simply to be tried again.
+const UNCERTAIN: u8 = 3;
 
 /// The pauses between looks at an empty queue.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -74,6 +77,7 @@ fn parse_count(text: &str) -> Result<u64, String> {
 fn failure(error: client::Error) -> Error {
     match error {
         client::Error::NoGroup => invalid(format!("{error}; pass --task and --tasks")),
+        client::Error::Uncertain(message) => Error::new(Errno::INPROGRESS, message),
         error => Error::new(Errno::IO, error.to_string()),
     }
 }
@@ -89,7 +93,13 @@ fn to_stdout(read: impl FnOnce(&mut dyn Write) -> client::Result<u64>) -> Result
 }
 
 impl Ordered {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self) -> ExitCode {
+        let outcome = self.attend();
+        let uncertain = outcome.as_ref().is_err_and(|error| error.errno() == Errno::INPROGRESS);
+        exit(outcome.map(|()| ExitCode::SUCCESS), if uncertain { UNCERTAIN } else { 1 })
+    }
+
+    fn attend(self) -> Result<()> {
         let group = Group::from_env_except(self.task, self.tasks)
             .and_then(|group| group.named(self.group.unwrap_or_default()))
             .map_err(failure)?;

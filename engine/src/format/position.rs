@@ -18,6 +18,8 @@ pub struct Position {
     pub offset: u64,
     /// Of the file that the offset is in.
     pub birth: Birth,
+    /// Changes when the file is cut short, after which an offset may mean other bytes.
+    pub era: u32,
     /// The rank at which the tasks of an ordered read meet.
     pub host: RankId,
     /// A random number for each of the latest moves, newest first.
@@ -45,7 +47,9 @@ impl Position {
             return Err(too_new("shared pointer"));
         }
         let parsed = || {
-            let ["head", _, serial, offset, birth, host, moves] = fields[..] else { return None };
+            let ["head", _, serial, offset, birth, era, host, moves] = fields[..] else {
+                return None;
+            };
             let birth = match birth.split_at_checked(1)? {
                 ("u", "") => Birth::Unknown,
                 ("t", time) => Birth::Time(time.parse().ok()?),
@@ -57,6 +61,7 @@ impl Position {
                 serial: serial.parse().ok().filter(|serial| *serial < u64::MAX)?,
                 offset: offset.parse().ok()?,
                 birth,
+                era: u32::from_str_radix(era, 16).ok()?,
                 host: host.parse().ok()?,
                 moves: moves.collect::<Option<_>>()?,
             })
@@ -73,8 +78,8 @@ impl fmt::Display for Position {
             Birth::Handle(crc) => format!("h{crc}"),
         };
         let moves: Vec<_> = self.moves.iter().map(|nonce| format!("{nonce:x}")).collect();
-        let Self { serial, offset, host, .. } = self;
-        write!(f, "head.{VERSION}.{serial}.{offset}.{birth}.{host}.{}", moves.join("-"))
+        let Self { serial, offset, era, host, .. } = self;
+        write!(f, "head.{VERSION}.{serial}.{offset}.{birth}.{era:x}.{host}.{}", moves.join("-"))
     }
 }
 
@@ -87,6 +92,7 @@ mod tests {
             serial: 7,
             offset: 90,
             birth: Birth::Time(-3),
+            era: u32::MAX,
             host: RankId(255),
             moves: vec![10, 1],
         }
@@ -94,7 +100,7 @@ mod tests {
 
     #[test]
     fn version_1_keeps_its_spelling() {
-        let name = "head.1.7.90.t-3.000000000000000000000000000000ff.a-1";
+        let name = "head.1.7.90.t-3.ffffffff.000000000000000000000000000000ff.a-1";
         assert_eq!((sample().to_string(), Position::parse(name)), (name.into(), Ok(sample())));
     }
 

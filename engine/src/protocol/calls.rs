@@ -15,6 +15,7 @@ use super::clock::Offset;
 use super::message::{Body, Message, Reply, Request, Versioned};
 use super::runtime::Signal;
 use super::{Action, Core, PeerStatus};
+use crate::format::frame::{Frame, Work};
 use crate::format::layout::Name;
 use crate::{Error, RankId, Result, Stamp};
 
@@ -26,6 +27,9 @@ const POLLS_IF_DOUBTED: u32 = 2;
 const PATIENCE: u32 = 30;
 /// The same for a call to an owner, which may take many epochs.
 const OWNER_PATIENCE: u32 = 300;
+/// Either is extended, so many times, by this for each block of an epoch that is being written.
+const MAX_EXTENSIONS: u32 = 3;
+const BLOCK_TIME: Duration = Duration::from_secs(1);
 /// A rank that keeps saying that it never got a request cannot decode it.
 const MAX_UNKNOWN: u32 = 6;
 /// How long the error of a relayed clock stands for those that follow, and how long it is shown.
@@ -157,7 +161,15 @@ impl Core {
         let for_owner = matches!(request, Request::Ask(..) | Request::Petition(..));
         let patience = if for_owner { OWNER_PATIENCE } else { PATIENCE };
         let (mut silent, mut unknown) = (0, 0);
-        for _ in 0..patience * POLLS_PER_DEADLINE {
+        let (mut limit, mut extensions) =
+            (u64::from(patience * POLLS_PER_DEADLINE), 0..MAX_EXTENSIONS);
+        for polls in 0.. {
+            if polls == limit && extensions.next().is_some() {
+                limit += Box::pin(self.polls_for_writing(&request)).await;
+            }
+            if polls == limit {
+                break;
+            }
             let responses = self.peer(to, |peer| peer.responses);
             self.runtime
                 .wait_until(self.now() + self.settings.deadline / POLLS_PER_DEADLINE, &arrived)
@@ -185,6 +197,22 @@ impl Core {
             }
         }
         None
+    }
+
+    /// An ordered round may take hours to write, and whoever took it over would start again.
+    async fn polls_for_writing(&self, request: &Request) -> u64 {
+        let key = match request {
+            Request::Ask(file, _) | Request::Petition(file, _) => file.key,
+            Request::Write(ticket, _) => ticket.file.key,
+            _ => return 0,
+        };
+        let head = self.listing(key).await.ok().and_then(|listing| listing.head());
+        let Some(head) = head.filter(|head| !head.is_finished()) else { return 0 };
+        let Ok(Frame { work: Work::Append(blocks), .. }) = self.read_frame(key, head).await else {
+            return 0;
+        };
+        (BLOCK_TIME * blocks.len() as u32)
+            .div_duration_f64(self.settings.deadline / POLLS_PER_DEADLINE) as u64
     }
 
     pub(super) fn receive(

@@ -52,7 +52,7 @@ use futures::executor::LocalPool;
 
 pub use self::commands::{Command, Edit, Outcome};
 pub use self::message::Message;
-pub use self::ordered::{Landing, PartStep, Seat};
+pub use self::ordered::{Landing, PartStep, Seat, Want};
 use self::runtime::{Runtime, Semaphore, Signal};
 pub use self::status::{Counters, PeerStatus, Status};
 pub use self::stripes::{Edition, STRIPE, StripeRead, TICK};

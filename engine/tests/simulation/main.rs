@@ -20,6 +20,7 @@ mod world;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use plaitfs_engine::protocol::planted::{Bug, plant};
@@ -27,6 +28,7 @@ use plaitfs_engine::protocol::planted::{Bug, plant};
 use crate::client::Cache;
 use crate::run::{run, run_story};
 use crate::scenario::Scenario;
+use crate::world::MILLI;
 
 const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
@@ -136,6 +138,17 @@ fn answering_a_petition_with_an_older_cut_is_caught() {
 #[test]
 fn taking_a_round_whose_host_is_lost_to_have_failed_is_caught() {
     assert_bug_caught(Bug::AssumeRoundFailed, &["of a failed round", "merged twice"]);
+}
+
+#[test]
+fn a_round_that_takes_many_deadlines_to_write_is_not_taken_over() {
+    let slow_backing = |scenario: &mut Scenario| {
+        scenario.calm();
+        (scenario.nodes, scenario.tree, scenario.dated) = (2, Default::default(), None);
+        (scenario.disk_latency, scenario.settings.deadline) =
+            (40 * MILLI, Duration::from_millis(20));
+    };
+    assert_eq!(run_story(0, slow_backing, sharing::long_round).0, [120_003; 2]);
 }
 
 #[test]

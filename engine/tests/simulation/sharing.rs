@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use futures::future::join;
+use futures::future::{join, join_all};
 use plaitfs_engine::backing::{Op, Output};
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::listing::Listing;
 use plaitfs_engine::pointer::{Pointer, Store};
-use plaitfs_engine::protocol::{Command, Outcome, PartStep, Seat};
+use plaitfs_engine::protocol::{Command, Outcome, PartStep, Seat, Want};
 use plaitfs_engine::{Error, RankId, Result};
 use rustix::io::Errno;
 
-use crate::daemon::{Alive, Mount};
+use crate::daemon::{Alive, Mount, Sim};
 use crate::ledger::Record;
 use crate::scenario::Climate;
 use crate::user::Open;
@@ -90,7 +90,11 @@ pub async fn share(mount: &Mount, until: Time) -> Alive {
             let (reads, timeout) =
                 (sim.now() / PERIOD % 3 == 0, sim.world().rng.i64(0..4 * SECOND));
             mount.dawdle(200 * MILLI).await?;
-            if reads { read(mount, timeout).await } else { write(mount, timeout).await }?;
+            if reads {
+                read(mount, timeout).await
+            } else {
+                write(mount, timeout, sim.with(|world| world.span(700) as usize)).await
+            }?;
         }
         Ok(())
     };
@@ -101,16 +105,37 @@ pub async fn share(mount: &Mount, until: Time) -> Alive {
 /// Once the faults are over, every call must succeed.
 pub async fn share_at_last(mount: &Mount) -> Alive {
     assert!(take(mount).await, "a take failed without cause");
-    assert!(write(mount, 30 * SECOND).await?, "an ordered write failed without cause");
+    assert!(write(mount, 30 * SECOND, 500).await?, "an ordered write failed without cause");
     assert!(read(mount, 30 * SECOND).await?, "an ordered read failed without cause");
     Ok(())
+}
+
+/// Two tasks write parts that take many deadlines. Gives what each rank has written to the file.
+pub async fn long_round(sim: Sim) -> Vec<u64> {
+    sim.world().ledger.recovered_at = Some(0);
+    let tasks = (0..2).map(async |node| {
+        let mount = Mount::launch(&sim, node);
+        mount.start().await?.await?;
+        assert!(write(&mount, 30 * SECOND, 120_000).await?, "the round failed");
+        Alive::Ok(
+            sim.world().daemons[mount.daemon]
+                .rank
+                .as_ref()
+                .unwrap()
+                .status()
+                .counters
+                .aggregated_bytes,
+        )
+    });
+    join_all(tasks).await.into_iter().map(Result::unwrap).collect()
 }
 
 async fn take(mount: &Mount) -> bool {
     mount.sim.world().ledger.taken.unsure += 1;
     let len = mount.sim.world().rng.u64(1..100);
-    let taking =
-        async { queue().claim(mount, async |start| Ok(start + len)).await?.confirm(mount).await };
+    let taking = async {
+        queue().claim(mount, async |start, _| Ok(start + len)).await?.confirm(mount).await
+    };
     let Ok(range) = taking.await else { return false };
     assert_eq!(range.end - range.start, len);
     mount.sim.world().hand_out(range, None);
@@ -146,29 +171,33 @@ async fn attend(mount: &Mount, part: u64, step: PartStep) -> Alive<Result<Outcom
 async fn read(mount: &Mount, timeout: Time) -> Alive<bool> {
     let (part, want) = mount.sim.with(|world| (world.serial(), world.rng.u64(1..100)));
     let (seat, timeout) = (seat(mount), Duration::from_nanos(timeout as u64));
+    let Ok(era) = queue().establish(mount).await else { return Ok(false) };
     mount.sim.world().ledger.taken.unsure += 1;
-    let step = PartStep::Read { seat, timeout, pointer: queue(), want: Some(want), len: u64::MAX };
+    let step = PartStep::Read {
+        seat,
+        timeout,
+        pointer: queue(),
+        want: Some(Want { bytes: want, era }),
+        len: u64::MAX,
+    };
     match attend(mount, part, step).await? {
         Ok(Outcome::Range { start, end }) => {
             assert_eq!(end - start, want);
             mount.sim.world().hand_out(start..end, Some(mount.node));
             return Ok(true);
         }
-        // After a failure of the backing, the pointer may be anywhere.
-        Err(error) if matches!(error.errno(), Errno::TIMEDOUT | Errno::CANCELED) => {
-            mount.sim.world().ledger.taken.unsure -= 1
-        }
+        Err(error) if !is_uncertain(&error) => mount.sim.world().ledger.taken.unsure -= 1,
         _ => {}
     }
     Ok(false)
 }
 
-async fn write(mount: &Mount, timeout: Time) -> Alive<bool> {
+async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
     let (sim, open) = (&mount.sim, Open::new(mount, 0));
     let Some((key, stream)) = open.join().await? else { return Ok(false) };
     let (part, number, bytes) = sim.with(|world| {
         let number = world.ledger.records.len();
-        let bytes = format!("{number}:{}\n", "p".repeat(world.span(700) as usize)).into_bytes();
+        let bytes = format!("{number}:{}\n", "p".repeat(len)).into_bytes();
         let last = mount.node + 1 == world.nodes.len();
         world.ledger.records.push(Record::part(
             open.file,

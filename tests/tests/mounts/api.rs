@@ -93,6 +93,38 @@ fn a_cancelled_request_has_either_no_effect_or_its_result() {
 }
 
 #[test]
+fn a_part_follows_what_its_handle_had_left_unfinished() {
+    let cluster = Cluster::of(1).start();
+    for name in ["f.csv", "f.gz"] {
+        let file = File::open(cluster[0].path(name), Mode::Write).unwrap().in_group(group(0, 1));
+        file.write_shared(b"first, ").unwrap();
+        file.write_ordered(b"second").unwrap();
+        assert_eq!(cluster[0].read(name), "first, second");
+    }
+}
+
+#[test]
+fn a_round_that_outlasts_the_contents_it_was_for_moves_no_pointer() {
+    let cluster = Cluster::of(2).start();
+    fs::write(cluster[0].path("f"), [b'a'; 1000]).unwrap();
+    let open = |rank: usize, task, tasks| {
+        File::open(cluster[rank].path("f"), Mode::Read).unwrap().in_group(group(task, tasks))
+    };
+    let first = open(0, 0, 2);
+    let mut waiting = first.start_read_ordered(Share::Bytes(500)).unwrap();
+    // A round of one is refused only while the other waits, and may have that refused instead.
+    while open(1, 0, 1).read_ordered(Share::Bytes(0)).is_ok() {
+        if waiting.test() {
+            waiting.wait().unwrap_err();
+            waiting = first.start_read_ordered(Share::Bytes(500)).unwrap();
+        }
+    }
+    fs::write(cluster[1].path("f"), "short").unwrap();
+    assert!(open(1, 1, 2).read_ordered(Share::Bytes(500)).is_err() && waiting.wait().is_err());
+    assert_eq!(first.position().unwrap(), 0);
+}
+
+#[test]
 fn a_view_applies_to_every_kind_of_read() {
     let cluster = Cluster::of(2).start();
     cluster[0].append("f", "--ab..cd..ef..gh..i");

@@ -46,8 +46,9 @@ fn users_take_from_queues_that_they_may_write_and_write_in_order() {
         mkdir -m 777 open; as 1001 'umask 022; seq 3 | ../plait ordered open/q --task 0 --tasks 1'
         as 1001 '../plait take open/q; head -n 1 .plait/take/open/q'
         as 1002 '../plait take open/q || cat .plait/take/open/q || ../plait take open/q --seek 0 || echo no' 2> /dev/null
-        chmod 666 open/q; as 1002 '../plait take open/q'"#;
-    assert_eq!(cluster[0].bash(script).succeeds(), "1\n2\nno\n3\n");
+        chmod 666 open/q; as 1002 '../plait take open/q'
+        chmod 4666 open/q; as 1002 'echo 4 | ../plait ordered open/q --task 0 --tasks 1'; stat -c %a open/q"#;
+    assert_eq!(cluster[0].bash(script).succeeds(), "1\n2\nno\n3\n666\n");
 }
 
 #[test]

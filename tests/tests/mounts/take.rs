@@ -1,10 +1,11 @@
 //! The shared read pointer: `plait take`, and `.plait/take`.
 
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Command;
 use std::thread;
 
+use plaitfs_client::{Amount, File, Group, Mode, Share};
 use plaitfs_tests::{Cluster, Rank, Run, programs, wait_until};
 
 /// Runs `script` on a rank's mount, with `take` standing for `plait take`.
@@ -146,6 +147,53 @@ fn new_contents_are_taken_from_their_start() {
 }
 
 #[test]
+fn a_refill_never_tears_a_line_that_was_already_taken() {
+    let cluster = Cluster::of(2).start();
+    let fill = |letter: &str, len: usize| {
+        fs::write(cluster[1].path("q"), letter.repeat(len) + "\n").unwrap()
+    };
+    for (len, survives) in [(100, true), (3 << 20, false)] {
+        fill("a", len);
+        let (mut queue, mut line) =
+            (fs::File::open(cluster[0].path(".plait/take/q")).unwrap(), vec![0]);
+        queue.read_exact(&mut line).unwrap();
+        fill("b", len);
+        let mut queue = BufReader::new(queue);
+        assert_eq!(queue.read_until(b'\n', &mut line).is_ok(), survives);
+        assert!(!line.contains(&b'b') && survives == (line.len() == len + 1));
+        line.clear();
+        queue.read_until(b'\n', &mut line).unwrap();
+        assert!(line == ("b".repeat(len) + "\n").as_bytes());
+    }
+    let script = "head -c 3M /dev/zero > q
+        take q --bytes -n 3MiB | { head -c 1 > /dev/null; yes | head -c 3M > q || true; tr -d '\\0'; }";
+    let outcome = shell(&cluster[0], script).outcome();
+    assert!(
+        outcome.stdout.is_empty() && outcome.stderr.contains("truncated"),
+        "{:.200}",
+        outcome.stderr
+    );
+}
+
+#[test]
+fn a_removed_queue_is_not_handed_out_again() {
+    let cluster = Cluster::of(2).start();
+    shell(&cluster[0], "seq 3 > q").succeeds();
+    let open = |rank: &Rank| {
+        File::open(rank.path("q"), Mode::Read).unwrap().in_group(Group::new(0, 1).unwrap())
+    };
+    let files: Vec<_> = cluster.ranks.iter().map(open).collect();
+    assert_eq!(files[0].read_shared(Amount::Lines(1)).unwrap(), b"1\n");
+    fs::remove_file(cluster[0].path("q")).unwrap();
+    for file in &files {
+        // On NFS the file lives on, under a hidden name.
+        for taken in [file.read_shared(Amount::Lines(1)), file.read_ordered(Share::Bytes(2))] {
+            assert!(!taken.is_ok_and(|bytes| bytes.starts_with(b"1")));
+        }
+    }
+}
+
+#[test]
 fn no_walk_consumes_a_queue_and_nothing_can_be_changed_there() {
     let cluster = Cluster::of(1).start();
     let script = r#"mkdir d; seq 3 > d/q; ln -s "$PWD/d/q" link
@@ -153,7 +201,7 @@ fn no_walk_consumes_a_queue_and_nothing_can_be_changed_there() {
             grep -r x $top || true; tar cf - $top | cat; find $top -type f -exec cat {} +; ls -laR $top
         done > /dev/null
         cd .plait/take; stat -c '%F %a' d/q
-        for change in 'echo x >> d/q' ': > d/q' 'rm -f d/q' 'mv d/q e' 'mkdir e' 'chmod 0 d/q' 'cat link' 'cat ../key'; do
+        for change in 'echo x >> d/q' ': > d/q' 'rm -f d/q' 'mv d/q e' 'mkdir e' 'chmod 0 d/q' 'cat link' 'cat ../key' 'take d/q'; do
             if (eval "$change") 2> /dev/null; then echo "$change worked"; fi
         done
         head -n 1 d/q; cat ../../d/q; take ../../d/q"#;

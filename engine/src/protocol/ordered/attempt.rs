@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::part::{Bond, Part, cancelled};
-use super::{Call, Content, Offer, Placing, Seat, Stance, Verdict};
+use super::{Call, Content, Offer, Placing, Seat, Stance, Verdict, removed, uncertain};
 use crate::format::frame::REMEMBERED_EDITS;
 use crate::protocol::message::{Ask, File, Reply, Request};
 use crate::protocol::runtime::backoff;
@@ -20,15 +20,6 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const MAX_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
 /// How often the outcome of a round is asked for, at least, even if the task's time is up.
 const OUTCOME_TRIES: u32 = 8;
-
-fn removed() -> Error {
-    Error::new(Errno::NOENT, "the file was removed")
-}
-
-/// The one kind of failure after which a round may have taken effect.
-fn uncertain(message: String) -> Error {
-    Error::new(Errno::INPROGRESS, message)
-}
 
 impl Core {
     pub(super) async fn contribute(
@@ -111,7 +102,7 @@ impl Core {
             {
                 break;
             }
-            wait = (wait * 2).min(LONGEST_WAIT);
+            wait = (wait * 2).min(LONGEST_WAIT).min(FIRST_WAIT + self.settings.deadline);
         }
         Verdict::Lost
     }

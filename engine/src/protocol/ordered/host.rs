@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::attempt::LONGEST_WAIT;
 use super::part::{Bond, cancelled};
-use super::{Call, Content, Landing, Offer, Stance, Verdict, lost_task};
+use super::{Call, Content, Landing, Offer, Stance, Verdict, Want, lost_task, removed, uncertain};
 use crate::format::frame::EditId;
 use crate::pointer::Pointer;
 use crate::protocol::message::{Ask, File, Purpose, Reply, Request};
@@ -253,7 +253,7 @@ impl Core {
         {
             return Ok(());
         }
-        Err(Error::new(Errno::NOENT, "the file was removed"))
+        Err(removed())
     }
 
     /// Gives each task's range.
@@ -277,16 +277,28 @@ impl Core {
             Content::Write(..) => unreachable!("a venue is for one kind of round"),
         });
         let len = wishes.clone().map(|(_, len)| len).max().unwrap_or(0);
-        let Some(wants) = wishes.map(|(want, _)| want).collect::<Option<Vec<u64>>>() else {
+        let Some(wants) = wishes.map(|(want, _)| want).collect::<Option<Vec<Want>>>() else {
             return Ok(vec![(0, len); round.len()]);
         };
-        let total = wants.iter().fold(0, |total: u64, want| total.saturating_add(*want));
-        let end = async |start: u64| Ok(start.saturating_add(total).min(len).max(start));
-        let range = pointer.claim(&**self, end).await?.confirm(&**self).await?;
+        let total = wants.iter().fold(0, |total: u64, want| total.saturating_add(want.bytes));
+        let end = async |start: u64, era| {
+            if wants.iter().any(|want| want.era != era) {
+                return Err(Error::new(
+                    Errno::STALE,
+                    "the file was truncated or removed while the round waited",
+                ));
+            }
+            Ok(start.saturating_add(total).min(len).max(start))
+        };
+        let moved = async { pointer.claim(&**self, end).await?.confirm(&**self).await };
+        let range = moved.await.map_err(|error| match error.errno() {
+            Errno::STALE => error,
+            _ => uncertain(format!("the pointer may have passed the round's shares: {error}")),
+        })?;
         let mut next = range.start;
-        let share = |want: &u64| {
+        let share = |want: &Want| {
             let start = next;
-            next = start.saturating_add(*want).min(range.end);
+            next = start.saturating_add(want.bytes).min(range.end);
             (start, next)
         };
         Ok(wants.iter().map(share).collect())

@@ -31,6 +31,14 @@ pub struct Seat {
     pub tasks: u32,
 }
 
+/// What a task asks of the shared pointer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Want {
+    pub bytes: u64,
+    /// The pointer's, from before the task looked at the file's length.
+    pub era: u32,
+}
+
 /// What a task does with its part.
 #[derive(Clone, Debug)]
 pub enum PartStep {
@@ -38,9 +46,9 @@ pub enum PartStep {
     Stage(Bytes),
     /// Returns when the round is in the file, and on stable storage.
     Write { seat: Seat, timeout: Duration, key: FileKey, stream: StreamId, pid: u32 },
-    /// Gives the task's range: `want` bytes from the pointer, or else all that the tasks are to split.
+    /// Gives the task's range: bytes from the pointer, or else all that the tasks are to split.
     /// `len` is the file's length as this task sees it.
-    Read { seat: Seat, timeout: Duration, pointer: Pointer, want: Option<u64>, len: u64 },
+    Read { seat: Seat, timeout: Duration, pointer: Pointer, want: Option<Want>, len: u64 },
     /// Drops the part. If it is waiting, it fails with `ECANCELED`, unless the round has begun to land.
     Cancel,
 }
@@ -88,7 +96,7 @@ pub enum Stance {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Content {
     Write(File, Written),
-    Read { pointer: Pointer, want: Option<u64>, len: u64 },
+    Read { pointer: Pointer, want: Option<Want>, len: u64 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -123,6 +131,15 @@ pub enum Verdict {
     Failed(Error),
     /// The host does not know, or cannot be asked.
     Lost,
+}
+
+fn removed() -> Error {
+    Error::new(Errno::NOENT, "the file was removed")
+}
+
+/// The one kind of failure after which a round may have taken effect.
+fn uncertain(message: String) -> Error {
+    Error::new(Errno::INPROGRESS, message)
 }
 
 /// A task's offer could not be bound, so the others must offer again.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustix::io::Errno;
 
-use super::{Call, Content, PartStep, Placing, Written};
+use super::{Call, Content, PartStep, Placing, Written, removed};
 use crate::format::Writer;
 use crate::format::frame::Block;
 use crate::protocol::message::{Reply, Request};
@@ -76,13 +76,15 @@ impl Core {
                     writer: Writer { pid, task: Some(seat.task) },
                     host: self.host.name.clone(),
                 };
-                let file = self.members.borrow().get(&(key, stream)).map(|member| member.file());
-                match file {
-                    Some(file) => {
-                        self.contribute(&part, seat, Content::Write(file, written), timeout).await
-                    }
-                    None => Err(Error::new(Errno::NOENT, "the file was removed")),
-                }
+                let member = self.members.borrow().get(&(key, stream)).cloned();
+                let writing = async move {
+                    let member = member.ok_or_else(removed)?;
+                    // The host's barrier would go on without this rank's records, if it missed the cut.
+                    self.sync_stream(&member).await?;
+                    self.contribute(&part, seat, Content::Write(member.file(), written), timeout)
+                        .await
+                };
+                writing.await
             }
             PartStep::Read { seat, timeout, pointer, want, len } => {
                 let content = Content::Read { pointer, want, len };

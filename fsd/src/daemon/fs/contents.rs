@@ -160,8 +160,9 @@ impl Fs {
     ) -> Result<()> {
         self.call_has_returned(caller, node);
         let view = self.view(node, stat_at(file, "")?, true)?;
-        self.set_len(caller, node, file, &view, len)?;
-        self.pull_pointer_back(caller, node, (file, &view), len)
+        self.keeping_pointer(caller, node, (file, &view), len, |caller| {
+            self.set_len(caller, node, file, &view, len)
+        })
     }
 
     fn set_len(

@@ -144,9 +144,10 @@ impl Fs {
         // Read first: once the file is gone, its number may be another's.
         let view = node.as_ref().and_then(|(node, stat)| self.view(node, *stat, true).ok());
         let last = node.as_ref().zip(view.as_ref()).filter(|(_, view)| view.links() <= 1);
-        let pointer = last.and_then(|((node, _), view)| self.doomed_pointer(node, view));
+        let pointer =
+            last.and_then(|((node, _), view)| Some((self.doomed_pointer(node, view)?, view)));
         remove()?;
-        pointer.into_iter().for_each(|pointer| self.remove_pointer(caller, pointer));
+        pointer.into_iter().for_each(|(pointer, view)| self.remove_pointer(caller, pointer, view));
         let Some(((node, stat), view)) = node.zip(view) else { return Ok(()) };
         if kind(&stat) == FileType::Directory {
             self.nodes.close_dir(node.id);

@@ -36,6 +36,11 @@ pub struct Waits {
 }
 
 impl Caller {
+    /// The same, for waits that no signal may end. The kernel numbers its requests from 1.
+    pub fn steadfast(&self) -> Self {
+        Self { request: 0, ..*self }
+    }
+
     /// A field of `/proc/TID/status`.
     pub fn status(&self, field: &str) -> Option<String> {
         let status = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;

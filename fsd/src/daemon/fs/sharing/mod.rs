@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use plaitfs::cli::invalid;
 use plaitfs_client::wire::{self, Answer, Call, Span};
 use plaitfs_engine::{RankId, Result};
 use rustix::io::Errno;
@@ -25,6 +26,7 @@ pub struct Sharing {
     rank: RankId,
     turns: [Mutex<()>; TURNS],
     history: scan::LastHistory,
+    users: parts::Users,
 }
 
 /// What these calls have made of one handle.
@@ -40,37 +42,59 @@ pub struct Role {
 
 impl Sharing {
     pub fn new(rank: RankId) -> Self {
-        Self { rank, turns: Default::default(), history: Default::default() }
+        Self {
+            rank,
+            turns: Default::default(),
+            history: Default::default(),
+            users: Default::default(),
+        }
     }
 }
 
 impl Fs {
     /// Answers the client library.
     pub fn share(&self, caller: &Caller, handle: u64, call: &[u8]) -> Vec<u8> {
-        let answered = || self.answer(caller, &*self.handle(handle)?, wire::decode(call)?);
-        wire::encode(&match answered() {
+        let mut bytes = Vec::new();
+        let mut answered =
+            || self.answer(caller, &*self.handle(handle)?, wire::decode(call)?, &mut bytes);
+        let answer = match answered() {
             Ok(span) => span.map_or(Answer::Pending, Answer::Done),
             Err(error) => Answer::failed(error.errno(), &error.to_string()),
-        })
+        };
+        [wire::encode(&answer), bytes].concat()
     }
 
-    fn answer(&self, caller: &Caller, handle: &Handle, call: Call) -> Result<Option<Span>> {
-        let reads =
-            matches!(call, Call::Take { .. } | Call::Position | Call::Seek(_) | Call::Read { .. });
+    fn answer(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        call: Call,
+        bytes: &mut Vec<u8>,
+    ) -> Result<Option<Span>> {
+        let reads = matches!(
+            call,
+            Call::Take { .. } | Call::Check(_) | Call::Position | Call::Seek(_) | Call::Read { .. }
+        );
         if reads && !handle.reads() {
             return Err(Errno::BADF.into());
         }
+        if handle.role.line.get().is_some() {
+            return Err(invalid("name the file itself, not its path under .plait/take"));
+        }
+        let mut span = Span::default();
         match call {
             Call::Take { amount, view } => {
-                return self.take_next(caller, handle, amount, view).map(Some);
+                (span, *bytes) = self.take_next(caller, handle, amount, view)?
             }
-            Call::Position => {
-                let start = self.position(caller, handle)?;
-                return Ok(Some(Span { start, end: start, count: 0 }));
-            }
+            Call::Check(era) => self.check_era(caller, handle, era)?,
+            Call::Position => span.start = self.position(caller, handle)?,
             Call::Seek(offset) => self.seek_pointer(caller, handle, offset)?,
+            Call::Seal => {
+                self.call_has_returned(caller, &handle.node);
+                self.seal(handle);
+            }
             Call::Collect => handle.role.collective.store(true, Relaxed),
-            Call::Begin => self.begin_part(handle)?,
+            Call::Begin => self.begin_part(caller, handle)?,
             Call::Stage => self.stage_part(caller, handle)?,
             Call::Write(group) => return self.offer_write(caller, handle, group),
             Call::Read { group, share, view } => {
@@ -79,7 +103,7 @@ impl Fs {
             Call::Wait => return handle.role.await_round(false),
             Call::Cancel => return handle.role.await_round(true),
         }
-        Ok(Some(Span::default()))
+        Ok(Some(span))
     }
 
     /// Called every second or so.

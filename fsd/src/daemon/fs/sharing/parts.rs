@@ -3,25 +3,49 @@
 //! The kernel locks a file during each write to it, so a write only fills the part's buffer. The waiting
 //! is done in calls that take no lock, and appends go on meanwhile.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 use plaitfs::cli::invalid;
 use plaitfs_client::wire::{CHUNK, Span};
 use plaitfs_client::{Group, Share, View};
-use plaitfs_engine::protocol::{Command, MAX_BLOCK, Outcome, PartStep, Seat};
+use plaitfs_engine::protocol::{Command, MAX_BLOCK, Outcome, PartStep, Seat, Want};
 use plaitfs_engine::{Error, Result};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::Role;
+use super::takes::{ensure_named, removed};
 use crate::driver::Engine;
 use crate::fs::handles::Handle;
 use crate::fs::waits::POLL;
 use crate::fs::{Caller, Fs};
 
 const _: () = assert!(CHUNK as u64 <= MAX_BLOCK);
+
+/// For each user id, on one rank.
+const MAX_PARTS: usize = 1024;
+
+/// Each part of a user has a clone of the user's token.
+#[derive(Default)]
+pub struct Users(Mutex<HashMap<u32, Arc<()>>>);
+
+impl Users {
+    fn admit(&self, uid: u32) -> Result<Arc<()>> {
+        let mut tokens = self.0.lock();
+        let token = tokens.entry(uid).or_default();
+        if Arc::strong_count(token) > MAX_PARTS {
+            return Err(Error::new(
+                Errno::BUSY,
+                format!("this user has {MAX_PARTS} parts under way on this rank"),
+            ));
+        }
+        Ok(token.clone())
+    }
+}
 
 /// Dropping it withdraws it, as when its process is killed.
 pub struct Part {
@@ -31,6 +55,9 @@ pub struct Part {
     buffer: Vec<u8>,
     /// Present once it has been offered.
     outcome: Option<Receiver<Result<Outcome>>>,
+    /// Of a read from the pointer.
+    era: Option<u32>,
+    _user: Arc<()>,
 }
 
 impl Part {
@@ -51,13 +78,14 @@ fn out_of_turn() -> Error {
     Error::new(Errno::BUSY, "the descriptor is at another step of a round")
 }
 
-fn removed() -> Error {
-    Error::new(Errno::NOENT, "the file was removed")
-}
-
-fn seat(group: &Group) -> Result<Seat> {
+/// On a site-wide mount, each user has groups of their own.
+fn seat(caller: &Caller, group: &Group) -> Result<Seat> {
     let group = group.clone().checked().map_err(invalid)?;
-    Ok(Seat { group: group.name().into(), task: group.task(), tasks: group.tasks() })
+    Ok(Seat {
+        group: format!("{}/{}", caller.uid, group.name()),
+        task: group.task(),
+        tasks: group.tasks(),
+    })
 }
 
 impl Role {
@@ -85,7 +113,10 @@ impl Role {
         }
         let outcome = match part.outcome.as_ref().ok_or(Errno::CANCELED)?.recv_timeout(POLL) {
             Ok(outcome) => outcome,
-            Err(RecvTimeoutError::Disconnected) => Err(Errno::SHUTDOWN.into()),
+            Err(RecvTimeoutError::Disconnected) => Err(Error::new(
+                Errno::INPROGRESS,
+                "the rank has stopped, so the round may or may not have happened",
+            )),
             Err(RecvTimeoutError::Timeout) => {
                 *slot = Some(part);
                 return Ok(None);
@@ -93,21 +124,29 @@ impl Role {
         };
         part.engine = None;
         let Outcome::Range { start, end } = outcome? else { unreachable!("see PartStep") };
-        Ok(Some(Span { start, end, count: end - start }))
+        Ok(Some(Span { start, end, count: end - start, era: part.era }))
     }
 }
 
 impl Fs {
-    fn new_part(&self) -> Part {
+    fn new_part(&self, caller: &Caller) -> Result<Part> {
         let id = self.next_handle.fetch_add(1, Relaxed);
-        Part { id, engine: Some(self.engine.clone()), buffer: Vec::new(), outcome: None }
+        let _user = self.sharing.users.admit(caller.uid)?;
+        Ok(Part {
+            id,
+            engine: Some(self.engine.clone()),
+            buffer: Vec::new(),
+            outcome: None,
+            era: None,
+            _user,
+        })
     }
 
-    pub(super) fn begin_part(&self, handle: &Handle) -> Result<()> {
+    pub(super) fn begin_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
         if handle.access == OFlags::RDONLY {
             return Err(Errno::BADF.into());
         }
-        *handle.role.part()? = Some(self.new_part());
+        *handle.role.part()? = Some(self.new_part(caller)?);
         handle.role.gathers.store(true, Relaxed);
         Ok(())
     }
@@ -136,7 +175,10 @@ impl Fs {
     ) -> Result<Option<Span>> {
         let part = self.staged(caller, &mut *handle.role.part()?)?;
         let (key, stream) = handle.stream().ok_or_else(removed)?;
-        let (seat, timeout) = (seat(&group)?, group.timeout());
+        let (seat, timeout) = (seat(caller, &group)?, group.timeout());
+        if caller.uid != 0 {
+            self.drop_privileges(&handle.node)?;
+        }
         let pid = caller.identify().pid;
         self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, pid })
     }
@@ -149,19 +191,20 @@ impl Fs {
         share: Share,
         view: Option<View>,
     ) -> Result<Option<Span>> {
-        let want = if let Share::Bytes(want) = share { Some(want) } else { None };
-        let (file, main) = self.up_to(caller, handle, u64::MAX)?;
-        if want.is_some() {
-            self.check_taker(caller, &file, &main)?;
+        let (mut part, mut want) = (self.new_part(caller)?, None);
+        if let Share::Bytes(bytes) = share {
+            want = Some(Want { bytes, era: *part.era.insert(self.era_for_share(caller, handle)?) });
         }
+        let (file, main) = self.up_to(caller, handle, u64::MAX)?;
+        ensure_named(&main)?;
         let step = PartStep::Read {
-            seat: seat(&group)?,
+            seat: seat(caller, &group)?,
             timeout: group.timeout(),
             pointer: self.pointer(&handle.node, &file, &main)?,
             want,
             len: view.map_or(main.len(), |view| view.len_in(main.len())),
         };
-        self.offer_part(handle, self.new_part(), step)
+        self.offer_part(handle, part, step)
     }
 
     fn offer_part(&self, handle: &Handle, mut part: Part, step: PartStep) -> Result<Option<Span>> {

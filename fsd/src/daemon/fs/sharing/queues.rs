@@ -2,17 +2,19 @@
 //!
 //! Its directories list nothing, so that no walk can find a queue and empty it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
-use std::ops::Range;
+use std::io::Read;
 
 use parking_lot::Mutex;
 use plaitfs_client::Amount;
+use plaitfs_client::wire::Span;
 use plaitfs_engine::Result;
 use plaitfs_engine::format::layout::STATE_DIR;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
+use super::takes::truncated;
 use crate::fs::attrs::kind;
 use crate::fs::handles::{Handle, Opened};
 use crate::fs::nodes::ROOT;
@@ -23,16 +25,19 @@ const FLIP: u64 = 0x7a4e << 48;
 /// `.plait` itself, which has no original.
 const STATE: u64 = FLIP;
 
+const LONGEST_PIECE: u64 = 1 << 20;
+
 /// The mirrors that the kernel knows, with the lookups that it has yet to forget.
 #[derive(Default)]
 pub struct Mirrors(Mutex<HashMap<u64, u64>>);
 
-/// What a handle has taken, and its reader has yet to read.
+/// The line that a handle has taken.
 #[derive(Default)]
 pub struct Line {
-    rest: Range<u64>,
-    /// The shell's `read` would drop a last line that has no newline.
-    owes_newline: bool,
+    /// What its reader is to get next.
+    ready: VecDeque<u8>,
+    /// Of a long line: the offsets that are still to be read from the file.
+    rest: Span,
 }
 
 impl Mirrors {
@@ -113,27 +118,29 @@ impl Fs {
         buffer: &mut [u8],
     ) -> Option<Result<usize>> {
         let line = &mut *handle.role.line.get()?.lock();
-        let mut read = || {
-            if line.rest.is_empty() && !line.owes_newline {
-                let taken = self.take_next(caller, handle, Amount::Lines(1), None)?;
-                line.rest = taken.start..taken.end;
+        let filled =
+            if line.ready.is_empty() { self.fill_line(caller, handle, line) } else { Ok(()) };
+        Some(filled.and_then(|()| Ok(line.ready.read(buffer)?)))
+    }
+
+    fn fill_line(&self, caller: &Caller, handle: &Handle, line: &mut Line) -> Result<()> {
+        let (mut rest, mut bytes) = (std::mem::take(&mut line.rest), Vec::new());
+        if rest.start == rest.end {
+            (rest, bytes) = self.take_next(caller, handle, Amount::Lines(1), None)?;
+        }
+        if let Some(era) = rest.era {
+            bytes.resize((rest.end - rest.start).min(LONGEST_PIECE) as usize, 0);
+            if self.read_file(&caller.steadfast(), handle, rest.start, &mut bytes)? < bytes.len() {
+                return Err(truncated());
             }
-            let wanted = (line.rest.end - line.rest.start).min(buffer.len() as u64) as usize;
-            if wanted > 0 {
-                if self.read_file(caller, handle, line.rest.start, &mut buffer[..wanted])? < wanted
-                {
-                    *line = Line::default();
-                    return Err(Errno::IO.into());
-                }
-                line.rest.start += wanted as u64;
-                line.owes_newline = line.rest.is_empty() && buffer[wanted - 1] != b'\n';
-            }
-            let Some(last) = buffer.get_mut(wanted).filter(|_| line.owes_newline) else {
-                return Ok(wanted);
-            };
-            (*last, line.owes_newline) = (b'\n', false);
-            Ok(wanted + 1)
-        };
-        Some(read())
+            self.check_era(caller, handle, era)?;
+        }
+        rest.start += bytes.len() as u64;
+        // The shell's `read` would drop a last line that has no newline.
+        if rest.start == rest.end && bytes.last().is_some_and(|last| *last != b'\n') {
+            bytes.push(b'\n');
+        }
+        *line = Line { ready: bytes.into(), rest };
+        Ok(())
     }
 }

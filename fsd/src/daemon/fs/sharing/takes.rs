@@ -1,25 +1,27 @@
 //! Moves a file's shared pointer on behalf of a process, on that process's own request thread.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use plaitfs_client::wire::Span;
+use plaitfs_client::wire::{MAX_INLINE, Span};
 use plaitfs_client::{self as client, Amount};
 use plaitfs_engine::backing::{Op, Output, birth_of, random_bytes};
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::pointer::{Pointer, Store};
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Error, RankId, Result};
+use plaitfs_engine::{Context, Error, RankId, Result};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::TURNS;
 use crate::fs::attrs::View;
 use crate::fs::handles::Handle;
-use crate::fs::nodes::{Node, reopen};
+use crate::fs::nodes::{Node, reopen, stat_at};
 use crate::fs::waits::POLL;
 use crate::fs::{Caller, Fs};
 
@@ -69,14 +71,17 @@ impl Fs {
     }
 
     /// On a site-wide mount, being able to read another user's queue is no right to empty it.
-    pub(super) fn check_taker(&self, caller: &Caller, file: &File, view: &View) -> Result<()> {
+    fn movable_pointer(&self, caller: &Caller, handle: &Handle) -> Result<Pointer> {
+        let (file, view) = self.current(caller, handle)?;
+        ensure_named(&view)?;
+        let pointer = self.pointer(&handle.node, &file, &view)?;
         if !self.site_wide || caller.uid == view.stat.stx_uid {
-            return Ok(());
+            return Ok(pointer);
         }
         let writable =
-            self.as_caller(caller, || reopen(file, OFlags::WRONLY).map_err(|error| error.errno()));
+            self.as_caller(caller, || reopen(&file, OFlags::WRONLY).map_err(|error| error.errno()));
         let message = "only its owner, and those who may write to it, may move its pointer";
-        writable.map(drop).map_err(|_| Error::new(Errno::ACCESS, message))
+        writable.map(|_| pointer).map_err(|_| Error::new(Errno::ACCESS, message))
     }
 
     pub(super) fn position(&self, caller: &Caller, handle: &Handle) -> Result<u64> {
@@ -85,22 +90,33 @@ impl Fs {
     }
 
     pub(super) fn seek_pointer(&self, caller: &Caller, handle: &Handle, offset: u64) -> Result<()> {
-        let (file, view) = self.current(caller, handle)?;
-        self.check_taker(caller, &file, &view)?;
-        run(self.pointer(&handle.node, &file, &view)?.seek(&self.store(caller), offset))
+        run(self.movable_pointer(caller, handle)?.seek(&self.store(caller), offset))
     }
 
+    pub(super) fn era_for_share(&self, caller: &Caller, handle: &Handle) -> Result<u32> {
+        let pointer = self.movable_pointer(caller, handle)?;
+        run(pointer.establish(&self.store(caller)))
+    }
+
+    pub(super) fn check_era(&self, caller: &Caller, handle: &Handle, era: u32) -> Result<()> {
+        let (file, view) = self.current(caller, handle)?;
+        match run(self.pointer(&handle.node, &file, &view)?.era(&self.store(caller)))? {
+            Some(now) if now != era => Err(truncated()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The bytes of a small take come with it. They are read before the pointer moves, so a truncation
+    /// that follows cannot spoil them.
     pub(super) fn take_next(
         &self,
         caller: &Caller,
         handle: &Handle,
         amount: Amount,
         through: Option<client::View>,
-    ) -> Result<Span> {
-        let store = self.store(caller);
-        let (file, view) = self.current(caller, handle)?;
-        self.check_taker(caller, &file, &view)?;
-        let (pointer, mut merges) = (self.pointer(&handle.node, &file, &view)?, 0);
+    ) -> Result<(Span, Vec<u8>)> {
+        let (store, pointer) = (self.store(caller), self.movable_pointer(caller, handle)?);
+        let (mut merges, mut failure) = (0, None);
         loop {
             let turn = loop {
                 match self.sharing.turns[pointer.key.0 as usize % TURNS].try_lock_for(POLL) {
@@ -108,52 +124,101 @@ impl Fs {
                     None => self.go_on(caller, store.since)?,
                 }
             };
-            let (mut count, mut unmerged) = (0, None);
-            let claim = run(pointer.claim(&store, async |start| {
+            let (mut count, mut unmerged, mut bytes) = (0, None, None);
+            let claim = run(pointer.claim(&store, async |start, _| {
                 let (file, view) = self.current(caller, handle)?;
-                // Its pointer goes with its name, and would start again from zero.
-                if view.links() == 0 {
-                    return Err(Error::new(Errno::NOENT, "the file was removed"));
-                }
+                ensure_named(&view)?;
                 let found = self.scan(&file, &view, start, amount, through)?;
                 let tries = if found.ragged { 1 + DISMISSALS } else { u32::from(found.short) };
-                unmerged =
-                    Some(view.listing).filter(|listing| listing.is_active() && merges < tries);
-                count = found.count;
-                Ok(if unmerged.is_some() { start } else { found.end })
+                let lags = merges < tries && failure.is_none();
+                unmerged = Some(view.listing).filter(|listing| listing.is_active() && lags);
+                let end = if unmerged.is_some() { start } else { found.end };
+                (count, bytes) = (found.count, None);
+                if through.is_none() && end - start <= MAX_INLINE as u64 {
+                    let bytes = bytes.insert(vec![0; (end - start) as usize]);
+                    file.read_exact_at(bytes, start).context(|| "it was truncated meanwhile")?;
+                }
+                Ok(end)
             }))?;
             drop(turn);
-            let range = run(claim.confirm(&store))?;
-            match unmerged.and_then(|listing| Some((listing.key, listing.head()?.id))) {
-                None => return Ok(Span { start: range.start, end: range.end, count }),
-                Some(_) if merges == 0 => drop(self.up_to(caller, handle, u64::MAX)?),
-                Some((key, id)) => drop(self.command(caller, Command::Dismiss { key, id })?),
-            }
+            let era = bytes.is_none().then_some(claim.era);
+            let Range { start, end } = run(claim.confirm(&store))?;
+            let merge = match unmerged.and_then(|listing| Some((listing.key, listing.head()?.id))) {
+                Some((key, id)) if merges == 0 => Command::Barrier { key, id, reading: true },
+                Some((key, id)) => Command::Dismiss { key, id },
+                // A queue whose lines cannot be merged is not empty.
+                None => {
+                    let taken = (Span { start, end, count, era }, bytes.unwrap_or_default());
+                    return failure.filter(|_| count == 0).map_or(Ok(taken), Err);
+                }
+            };
+            self.call_has_returned(caller, &handle.node);
+            self.seal(handle);
+            failure = self.command(caller, merge).err();
+            self.backing.refresh(self.current(caller, handle)?.0)?;
             merges += 1;
         }
     }
 
-    /// New contents are to be taken from their start.
-    pub(in crate::fs) fn pull_pointer_back(
+    /// Runs a truncation, after which new contents are to be taken from their start.
+    pub(in crate::fs) fn keeping_pointer(
         &self,
         caller: &Caller,
         node: &Node,
         (file, view): (&File, &View),
         len: u64,
+        truncate: impl FnOnce(&Caller) -> Result<()>,
     ) -> Result<()> {
-        let Ok(pointer) = self.pointer(node, file, view) else { return Ok(()) };
-        run(pointer.truncated(&self.store(caller), len))
+        if !self.has_pointer(node, view) || (len > 0 && len >= view.len()) {
+            return truncate(caller);
+        }
+        // An interrupted truncation would go on, and leave the pointer where it was.
+        let caller = caller.steadfast();
+        truncate(&caller)?;
+        run(self.pointer(node, file, view)?.truncated(&self.store(&caller), len))
     }
 
-    /// The pointer of a file that is about to lose its last name, if it has one.
-    pub(in crate::fs) fn doomed_pointer(&self, node: &Node, view: &View) -> Option<Pointer> {
+    fn has_pointer(&self, node: &Node, view: &View) -> bool {
         let key = Pointer::of(view.stat.stx_ino, Birth::Unknown, &view.listing).key;
-        self.backing.list(&Name::pointer(key)).ok()?;
-        self.pointer(node, self.open_node(node, OFlags::PATH).ok()?, view).ok()
+        !node.foreign
+            && !self.backing.list(&Name::pointer(key)).is_err_and(|error| error.is_missing())
     }
 
-    /// What this leaves behind, `plait gc` clears.
-    pub(in crate::fs) fn remove_pointer(&self, caller: &Caller, pointer: Pointer) {
-        let _ = run(pointer.remove(&self.store(caller)));
+    /// The pointer of a file that is about to lose its last name, if it has one, and a way to the file.
+    pub(in crate::fs) fn doomed_pointer(
+        &self,
+        node: &Node,
+        view: &View,
+    ) -> Option<(Pointer, OwnedFd)> {
+        let file =
+            self.has_pointer(node, view).then(|| self.open_node(node, OFlags::PATH).ok())??;
+        Some((self.pointer(node, &file, view).ok()?, file))
     }
+
+    /// NFS gives a removed file a hidden name while it is open, and its takers would not know that it is
+    /// gone. What this leaves behind, `plait gc` clears.
+    pub(in crate::fs) fn remove_pointer(
+        &self,
+        caller: &Caller,
+        (pointer, file): (Pointer, OwnedFd),
+        before: &View,
+    ) {
+        let ours = before.listing.links_to(before.stat.stx_ino);
+        if stat_at(file, "").is_ok_and(|stat| stat.stx_nlink <= ours) {
+            let _ = run(pointer.remove(&self.store(caller)));
+        }
+    }
+}
+
+pub fn truncated() -> Error {
+    Error::new(Errno::IO, "the file was truncated while it was being read")
+}
+
+/// A file's pointer goes with its name, and would start again from zero.
+pub fn ensure_named(view: &View) -> Result<()> {
+    if view.links() == 0 { Err(removed()) } else { Ok(()) }
+}
+
+pub fn removed() -> Error {
+    Error::new(Errno::NOENT, "the file was removed")
 }

@@ -56,6 +56,8 @@ pub struct StripeRead {
     pub anchor: Anchor,
     pub edition: Edition,
     pub number: u64,
+    /// The backing's client may show contents that are a second older than the times.
+    pub lagging: bool,
     pub bytes: Arc<OnceLock<Bytes>>,
 }
 
@@ -135,10 +137,6 @@ impl<const N: usize> Shelf<N> {
 }
 
 impl Edition {
-    fn tick(&self) -> Duration {
-        if self.changed.1 == 0 { COARSE_TICK } else { TICK }
-    }
-
     fn stripe_len(&self, number: u64) -> usize {
         self.len.saturating_sub(number.saturating_mul(STRIPE)).min(STRIPE) as usize
     }
@@ -147,14 +145,17 @@ impl Edition {
 impl Core {
     /// Gives `Unmanaged` if the caller should read directly.
     pub(super) async fn read_stripe(self: &Rc<Self>, wanted: StripeRead) -> Result<Outcome> {
-        let StripeRead { anchor, edition, number, bytes } = wanted;
-        let Some(reading) = self.reading(anchor, edition) else { return Ok(Outcome::Unmanaged) };
+        let StripeRead { anchor, edition, number, lagging, bytes } = wanted;
+        let tick = if lagging || edition.changed.1 == 0 { COARSE_TICK } else { TICK };
+        let Some(reading) = self.reading(anchor, edition, tick) else {
+            return Ok(Outcome::Unmanaged);
+        };
         while reading.aggregators.borrow().is_none() {
             reading.changed.wait().await;
         }
         let (known, steady) = reading.edition.get();
         if known != edition {
-            reading.edition.set((edition, self.now() + edition.tick()));
+            reading.edition.set((edition, self.now() + tick));
         }
         if known != edition || self.now() < steady {
             return Ok(Outcome::Unmanaged);
@@ -170,12 +171,17 @@ impl Core {
         Ok(Outcome::Done)
     }
 
-    fn reading(self: &Rc<Self>, anchor: Anchor, edition: Edition) -> Option<Rc<Reading>> {
+    fn reading(
+        self: &Rc<Self>,
+        anchor: Anchor,
+        edition: Edition,
+        tick: Duration,
+    ) -> Option<Rc<Reading>> {
         let mut files = self.stripes.files.borrow_mut();
         if !files.contains_key(&edition.inode) && files.len() < MAX_FILES && !self.leaving.get() {
             let reading = Rc::new(Reading {
                 anchor,
-                edition: Cell::new((edition, self.now() + edition.tick())),
+                edition: Cell::new((edition, self.now() + tick)),
                 aggregators: RefCell::default(),
                 used: Cell::new(self.now()),
                 changed: Signal::default(),

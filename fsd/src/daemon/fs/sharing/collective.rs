@@ -31,7 +31,9 @@ impl Fs {
         while filled < buffer.len() && !node.foreign {
             let (at, bytes) = (offset + filled as u64, Arc::new(OnceLock::new()));
             let anchor = self.anchor(node, file, view)?;
-            let wanted = StripeRead { anchor, edition, number: at / STRIPE, bytes: bytes.clone() };
+            let lagging = self.backing.has_stale_attributes();
+            let wanted =
+                StripeRead { anchor, edition, number: at / STRIPE, lagging, bytes: bytes.clone() };
             if let Err(error) = self.command(caller, Command::Stripe(wanted))
                 && error.errno() == Errno::INTR
             {

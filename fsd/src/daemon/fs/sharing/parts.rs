@@ -195,6 +195,7 @@ impl Fs {
         if let Share::Bytes(bytes) = share {
             want = Some(Want { bytes, era: *part.era.insert(self.era_for_share(caller, handle)?) });
         }
+        self.refresh(caller, handle)?;
         let (file, main) = self.up_to(caller, handle, u64::MAX)?;
         ensure_named(&main)?;
         let step = PartStep::Read {

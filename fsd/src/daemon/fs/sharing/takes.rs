@@ -126,6 +126,7 @@ impl Fs {
             };
             let (mut count, mut unmerged, mut bytes) = (0, None, None);
             let claim = run(pointer.claim(&store, async |start, _| {
+                self.refresh(caller, handle)?;
                 let (file, view) = self.current(caller, handle)?;
                 ensure_named(&view)?;
                 let found = self.scan(&file, &view, start, amount, through)?;
@@ -155,7 +156,7 @@ impl Fs {
             self.call_has_returned(caller, &handle.node);
             self.seal(handle);
             failure = self.command(caller, merge).err();
-            self.backing.refresh(self.current(caller, handle)?.0)?;
+
             merges += 1;
         }
     }
@@ -176,6 +177,14 @@ impl Fs {
         let caller = caller.steadfast();
         truncate(&caller)?;
         run(self.pointer(node, file, view)?.truncated(&self.store(&caller), len))
+    }
+
+    /// A client's copy of a queue that was filled again would be handed out a second time.
+    pub(super) fn refresh(&self, caller: &Caller, handle: &Handle) -> Result<()> {
+        if self.backing.has_stale_attributes() {
+            self.backing.refresh(self.current(caller, handle)?.0)?;
+        }
+        Ok(())
     }
 
     fn has_pointer(&self, node: &Node, view: &View) -> bool {

@@ -12,7 +12,7 @@ rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 cargo clippy --workspace --all-targets -- -D warnings
 cargo check --workspace
 
-mapfile -t shell < <(sources '*.sh')
+mapfile -t shell < <(sources '*.sh'; sources '*.sbatch')
 shellcheck .ci/run "${shell[@]}"
 
 mapfile -t python < <(sources '*.py')

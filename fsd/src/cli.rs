@@ -42,6 +42,7 @@ pub enum Command {
         mpi: bool,
     },
     /// Merge everything, then unmount
+    #[command(alias = "umount")]
     Unmount {
         mountpoint: PathBuf,
         #[command(flatten)]
@@ -51,7 +52,7 @@ pub enum Command {
     Run {
         #[command(flatten)]
         mount: Mount,
-        /// The command and its arguments
+        /// The command and its arguments, after `--`
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },

@@ -125,6 +125,13 @@ pub fn call(info: &MountInfo, request: &Request) -> Result<Response> {
     Connection::open(info)?.call(request)
 }
 
+pub fn status(info: &MountInfo) -> Result<Box<RankReport>> {
+    match call(info, &Request::Status)? {
+        Response::Status(report) => Ok(report),
+        Response::Done => Err(invalid("the daemon sent no status")),
+    }
+}
+
 pub fn unmount(mountpoint: &Path, timeout: Duration) -> Result<()> {
     let info = locate::on_mount(mountpoint)?;
     if !info.path.is_empty() {

@@ -13,7 +13,7 @@ jobs=/run/plait/.jobs/$user
 as_user() {
     local output
     output=$(timeout 120 setpriv --reuid "$user" --regid "$SLURM_JOB_GID" --init-groups \
-        env -i PATH="$PATH" "$@" 2>&1 </dev/null) && return
+        env -i PATH="$PATH" USER="$user" SLURM_JOB_ID="$SLURM_JOB_ID" "$@" 2>&1 </dev/null) && return
     logger -t plait-epilog -- "job $SLURM_JOB_ID: $*: $output"
     return 1
 }

@@ -13,7 +13,8 @@ mountpoint=/run/plait/$user
 jobs=/run/plait/.jobs/$user
 
 as_user() {
-    timeout 60 setpriv --reuid "$user" --regid "$SLURM_JOB_GID" --init-groups env -i PATH="$PATH" "$@"
+    timeout 60 setpriv --reuid "$user" --regid "$SLURM_JOB_GID" --init-groups \
+        env -i PATH="$PATH" USER="$user" SLURM_JOB_ID="$SLURM_JOB_ID" "$@"
 }
 
 install -d -m 755 /run/plait

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::rc::Rc;
 
 use plaitfs::cli::{invalid, print};
+use plaitfs::places::resolve;
 use plaitfs::survey::{self, Health, RankEntry};
-use plaitfs_config::Config;
+use plaitfs_config::{Config, Source};
 use plaitfs_engine::backing::{Backing, Op};
 use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP};
 use plaitfs_engine::format::listing::Listing;
@@ -45,13 +46,27 @@ async fn start(
     Ok(rank)
 }
 
-/// Merges the journal that is named, or else every dead one on this host. Tries all, and gives the first error.
+/// Merges the journal that the flag names, or else every dead one on this host. Tries them all, and gives
+/// the first error.
 pub async fn recover(config: &Config) -> Result<()> {
-    if let Some(dir) = &config.journal.dir {
+    let configured = config.journal.dir.as_deref();
+    if let (Some(dir), Source::Flag(_)) = (configured, config.sources.of("journal.dir")) {
         return recover_journal(config, dir).await;
     }
-    let dead = open(config)?.1.into_iter().filter(|entry| entry.state == Health::Dead);
-    let dirs: BTreeSet<_> = dead.map(|entry| entry.journal_dir).collect();
+    let ranks = open(config)?.1;
+    let dirs_of = |state| {
+        ranks
+            .iter()
+            .filter(move |entry| entry.state == state)
+            .map(|entry| entry.journal_dir.clone())
+    };
+    let mut dirs: BTreeSet<_> = dirs_of(Health::Dead).collect();
+    // Its rank may have no card here, if the host was renamed or the rank forgotten.
+    if let Some(dir) = configured.filter(|dir| JournalDir::exists(dir)).map(resolve).transpose()?
+        && dirs_of(Health::Live).all(|live| live != dir)
+    {
+        dirs.insert(dir);
+    }
     if dirs.is_empty() {
         return print("no dead rank has a journal on this node\n");
     }

@@ -16,17 +16,17 @@ use plaitfs_engine::Result;
 
 pub use self::finding::Finding;
 use crate::cli::{Mount, print};
-use crate::control::{self, Request, Response, from_line};
-use crate::locate::{self, MountInfo};
+use crate::control::{self, from_line};
+use crate::locate;
 use crate::places::Places;
-use crate::report::RankReport;
 
 /// For each group of checks. A dead server makes calls on its filesystem wait for ever.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Check = fn(&Config) -> Vec<Finding>;
 
-const CHECKS: [(&str, Check); 6] = [
+const CHECKS: [(&str, Check); 7] = [
+    ("config", settings),
     ("fuse", machine::fuse),
     ("mpi", machine::mpi),
     ("backing", shared_dir::backing),
@@ -49,7 +49,6 @@ pub fn run(mount: &Mount) -> Result<ExitCode> {
             return show(&[finding]).map(|()| ExitCode::FAILURE);
         }
     };
-    show(&[describe(&config)])?;
     for (topic, check) in CHECKS {
         let (config, (sender, findings)) = (config.clone(), std::sync::mpsc::channel());
         std::thread::spawn(move || sender.send(check(&config)));
@@ -74,7 +73,7 @@ pub fn subject(mount: &Mount) -> Result<Config> {
         found => found.and_then(Result::ok).flatten(),
     };
     let Some(info) = info else { return Ok(config) };
-    if let Ok(report) = status(&info) {
+    if let Ok(report) = control::status(&info) {
         config.journal.max_size = report.journal.max_bytes;
         if config.fabric.rails.is_empty() {
             config.fabric.rails = report.rails.iter().map(|rail| ip_of(&rail.address)).collect();
@@ -95,24 +94,13 @@ pub fn ip_of(address: &str) -> String {
     }
 }
 
-fn status(info: &MountInfo) -> Result<Box<RankReport>> {
-    match control::call(info, &Request::Status)? {
-        Response::Status(report) => Ok(report),
-        _ => Err(crate::cli::invalid("the daemon sent no status")),
-    }
-}
-
-fn describe(config: &Config) -> Finding {
-    if config.backing.is_some()
-        && config.mountpoint.is_some()
-        && let Err(error) = Places::new(config, None)
-    {
-        return Finding::refusal("config", error, "choose other directories");
-    }
-    match &config.sources.file {
-        Some(file) => Finding::ok("config", format!("{file:?} is valid")),
-        None => Finding::ok("config", "there is no file, and none is needed"),
-    }
+fn settings(config: &Config) -> Vec<Finding> {
+    let both = config.backing.is_some() && config.mountpoint.is_some();
+    vec![match (both.then(|| Places::new(config, None)), &config.sources.file) {
+        (Some(Err(error)), _) => Finding::refusal("config", error, "choose other directories"),
+        (_, Some(file)) => Finding::ok("config", format!("{file:?} is valid")),
+        (_, None) => Finding::ok("config", "there is no file, and none is needed"),
+    }]
 }
 
 /// `plaitd` gets the same arguments, and prints its findings as one line of JSON.

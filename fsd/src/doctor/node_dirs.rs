@@ -11,9 +11,9 @@ use rustix::io::Errno;
 
 use super::Finding;
 use crate::cli::invalid;
-use crate::locate;
 use crate::places::{private_dir, resolve};
 use crate::show::size;
+use crate::{control, locate};
 
 const MOUNTPOINT: &str = "mountpoint";
 const JOURNAL: &str = "journal";
@@ -54,7 +54,7 @@ fn examine_mountpoint(path: &Path, backing: Option<&Path>) -> Result<Finding> {
     if backing.map(resolve).transpose()?.is_some_and(|backing| backing != info.backing) {
         return Err(invalid(format!("{path:?} is in use for {:?}", info.backing)));
     }
-    Ok(match super::status(&info)?.last_error {
+    Ok(match control::status(&info)?.last_error {
         None => Finding::ok(MOUNTPOINT, format!("{path:?} is mounted, and has had no error")),
         Some(error) => Finding::warn(
             MOUNTPOINT,

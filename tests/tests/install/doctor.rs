@@ -150,6 +150,22 @@ fn a_backing_that_breaks_a_rule_is_caught() {
 }
 
 #[test]
+fn node_local_locks_and_a_remote_journal_are_seen_in_the_mount_table() {
+    let cluster = node(1);
+    fs::write(cluster.root().join("table"), "server:/fs / lustre rw,localflock 0 0\n").unwrap();
+    fs::write(cluster.root().join("pretend"), r#"mount --bind table /proc/$$/mounts && exec "$@""#)
+        .unwrap();
+    let expected = [
+        "WARN backing with `localflock`, locks hold on one node only fix:",
+        "WARN journal*is on lustre*fix: set journal.dir",
+    ];
+    assert_complaints(
+        &complaints(&mut doctor(&cluster, "unshare --mount bash pretend")),
+        &expected,
+    );
+}
+
+#[test]
 fn a_backing_that_is_missing_or_exposed_or_has_stranded_records_is_caught() {
     let cluster = node(2);
     let check = |expected| assert_complaints(&complaints(&mut doctor(&cluster, "")), expected);
@@ -203,6 +219,9 @@ fn a_mountpoint_that_is_taken_or_dead_or_hides_files_is_caught() {
     check("mount0", &[]);
     cluster[0].kill();
     check("mount0", &["WARN backing dead ranks'", "WARN mountpoint*is dead fix: mount again"]);
+    let mut alone = cluster[0].plait("doctor");
+    let expected = ["FAIL backing*mount0*fix: its daemon is dead; mount again"];
+    assert_complaints(&complaints(alone.args(["--rail", "127.0.0.1"])), &expected);
 }
 
 #[test]

@@ -102,7 +102,10 @@ fn a_command_that_meets_a_daemon_on_its_way_out_tries_again() {
 
 #[test]
 fn recover_finds_every_dead_journal_on_the_node_and_leaves_live_ranks_alone() {
-    let cluster = Cluster::of(3).local_backing().config("merge.deadline = '300ms'").start();
+    let cluster = Cluster::of(3)
+        .local_backing()
+        .config("merge.deadline = '300ms'\njournal.dir = 'journal2'")
+        .start();
     for (rank, line) in cluster.ranks[..2].iter().zip(["a\n", "b\n"]) {
         rank.append("all.log", line);
         rank.kill();

@@ -64,6 +64,15 @@ case_64_tasks_on_two_nodes_append_at_once() {
     sort -n results/all.log | cmp - <(seq 64000)
 }
 
+case_ordered_and_exec_work_in_a_step() {
+    job=$(submit 'echo $SLURM_PROCID | plait ordered $M/ordered.log
+        yes $SLURM_PROCID | head -n 100 | plait exec -- dd bs=2 iflag=fullblock >> $M/all.log' \
+        --nodes=2 --ntasks=8)
+    is_clean
+    expect "$(state "$job") $(xargs <results/ordered.log)" "COMPLETED 0 1 2 3 4 5 6 7"
+    expect "$(sort results/all.log | uniq -c | xargs)" "$(seq -f '100 %g' 0 7 | xargs)"
+}
+
 case_an_array_can_share_one_mountpoint() {
     job=$(SHARED=/tmp/shared submit 'sleep 1; echo $SLURM_ARRAY_TASK_ID >> $M/all.log' --array=1-24)
     is_clean

@@ -26,8 +26,8 @@ fn install(options: &[&str], last: &str) -> String {
 #[test]
 #[ignore = "a release build"]
 fn cargo_installs_all_three_programs() {
-    let mpi = "mpirun.openmpi --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -n 2 \
-        plait mount --mpi shared node{rank} --rail 127.0.0.1; wc -l < node1/all.log";
+    let mpi =
+        "launch_two plait mount --mpi shared node{rank} --rail 127.0.0.1; wc -l < node1/all.log";
     let expected = "plait\nplait-mpi\nplaitd\n/installed/plait merged 3000 lines\n3000\n";
     assert_eq!(install(&[], mpi), expected);
 }

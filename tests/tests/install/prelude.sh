@@ -17,6 +17,15 @@ wait_until() {
     done
 }
 
+# Starts two ranks with the launcher of the MPI that plaitfs was built with.
+launch_two() {
+    if [[ $(ldd "$(command -v plait-mpi)") = *libmpich* ]]; then
+        UCX_TLS=self,sm mpirun.mpich -launcher fork -localhost 127.0.0.1 -n 2 "$@"
+    else
+        mpirun.openmpi --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -n 2 "$@"
+    fi
+}
+
 # Six writers on three ranks append to one file, three of them under `plait exec`.
 main_job() {
     local rank writer writers=()

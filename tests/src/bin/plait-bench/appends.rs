@@ -1,154 +1,193 @@
-//! Four writers append to one file.
+//! Appends to one file: plaitfs with and without the bypass, beside every peer.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::sync::Barrier;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
 
 use plaitfs_tests::Cluster;
-use plaitfs_tests::records::{Writer, assert_complete};
 
-use crate::measure::{Effort, Side, fresh_name, ranks};
-use crate::null_fs;
-use crate::table::{Table, Target};
+use crate::job::{Job, Manner, WRITERS};
+use crate::measure::{Effort, Timing, ranks};
+use crate::mpi::{Library, Mpi};
+use crate::table::Table;
+use crate::table::Target::{AtLeast, AtMost};
+use crate::{null_fs, plot};
 
-pub const WRITERS: usize = 4;
-const GLUSTER: &str = "GlusterFS, direct I/O, no write-behind";
+const BYPASS: &str = "plaitfs, `plait exec`";
+const PLAIN: &str = "plaitfs, plain mount";
+const NULL: &str = "empty FUSE handler, 4 threads";
+const LONE_NULL: &str = "empty FUSE handler, 1 thread";
+const LOCAL: &str = "local file (one node only)";
+const GLUSTER: &str = "GlusterFS";
 const NO_GLUSTER: &str = "GlusterFS was not measured: run through `make bench`.";
 
-pub struct Job {
-    pub length: usize,
-    /// Each writer's records, made before the clock starts.
-    pub streams: Vec<Vec<u8>>,
-    reopen: bool,
+struct Contender<'a> {
+    name: &'static str,
+    job: Job,
+    run: Box<dyn Fn(&Job) -> Timing + 'a>,
 }
 
-impl Job {
-    pub fn new(length: usize, records: usize) -> Job {
-        let stream = |id| {
-            let mut writer = Writer::new(id);
-            (0..records.div_ceil(WRITERS))
-                .map(|_| writer.record(length))
-                .collect::<Vec<_>>()
-                .concat()
-        };
-        Job { length, streams: (0..WRITERS).map(stream).collect(), reopen: false }
+/// A contender's medians.
+#[derive(Clone, Copy)]
+struct Score {
+    name: &'static str,
+    records: usize,
+    rate: f64,
+    /// Microseconds in each write.
+    blocked: f64,
+}
+
+struct Scores(Vec<Score>);
+
+impl<'a> Contender<'a> {
+    fn new(name: &'static str, job: Job, run: impl Fn(&Job) -> Timing + 'a) -> Self {
+        Self { name, job, run: Box::new(run) }
     }
 
-    pub fn records(&self) -> usize {
-        WRITERS * self.streams[0].len() / self.length
-    }
-
-    pub fn describe(&self) -> String {
-        let (records, length) = (self.records(), self.length);
-        format!(
-            "{WRITERS} writers append {records} records of {length} B to one file, until synced."
-        )
-    }
-
-    pub fn check(&self, path: &Path) {
-        assert_complete(path, &[(self.records() / WRITERS) as u32; WRITERS]);
-    }
-
-    /// Times the writers, one in each directory, from before their opens until after their fsyncs.
-    fn write(&self, directories: &[PathBuf], name: &str) -> Duration {
-        let ready = Barrier::new(WRITERS + 1);
-        let start = thread::scope(|scope| {
-            for (stream, directory) in self.streams.iter().zip(directories.iter().cycle()) {
-                let (path, ready) = (directory.join(name), &ready);
-                scope.spawn(move || {
-                    let open = || File::options().append(true).create(true).open(&path).unwrap();
-                    ready.wait();
-                    let mut file = open();
-                    for record in stream.chunks(self.length) {
-                        assert_eq!(file.write(record).unwrap(), record.len());
-                        if self.reopen {
-                            drop(file);
-                            file = open();
-                        }
-                    }
-                    file.sync_all().unwrap();
-                });
-            }
-            let start = Instant::now();
-            ready.wait();
-            start
-        });
-        start.elapsed()
-    }
-
-    /// Writes through `directories`, and checks the file that appears in `result`.
-    fn run(&self, directories: &[PathBuf], result: &Path) -> Duration {
-        let name = fresh_name();
-        let time = self.write(directories, &name);
-        self.check(&result.join(&name));
-        fs::remove_file(directories[0].join(name)).unwrap();
-        time
-    }
-
-    pub fn on_plait(&self, cluster: &Cluster) -> Duration {
-        let mounts: Vec<_> = cluster.ranks.iter().map(|rank| rank.mountpoint.clone()).collect();
-        self.run(&mounts, &cluster[0].backing)
-    }
-
-    fn on_local_disk<'a>(&'a self, cluster: &'a Cluster) -> Side<'a> {
-        let run = || self.run(&[cluster.root().into()], cluster.root());
-        Side::new("the local filesystem (one node only)", Target::None, run)
-    }
-
-    fn on_gluster(&self, target: Target) -> Option<Side<'_>> {
-        let clients: Vec<_> =
+    fn gluster(cluster: &'a Cluster, job: Job, manner: Manner) -> Option<Self> {
+        let clients: Vec<PathBuf> =
             std::env::split_paths(&std::env::var_os("PLAIT_TEST_BACKINGS")?).collect();
-        Some(Side::new(GLUSTER, target, move || self.run(&clients, &clients[0])))
+        Some(Self::new(GLUSTER, job, move |job| job.run(cluster, manner, &clients, &clients[0])))
     }
 }
 
-pub fn rate(effort: Effort, length: usize, records: usize) -> Table {
-    let (job, cluster) = (Job::new(length, effort.size(records)), ranks(WRITERS).start());
-    let null_mounts: Vec<_> = (0..WRITERS).map(|number| null_fs::mount(&cluster, number)).collect();
-    let target = if length == 100 { Target::AtLeast(0.7) } else { Target::None };
-    let mut sides = vec![
-        Side::new("plaitfs", Target::None, || job.on_plait(&cluster)),
-        Side::new("a FUSE handler that does nothing", target, || job.write(&null_mounts, "any")),
-        job.on_local_disk(&cluster),
-    ];
-    let absent = match job.on_gluster(Target::None) {
-        _ if length > 128 << 10 => Some("GlusterFS tears records of this size."),
-        None => Some(NO_GLUSTER),
-        Some(side) => {
-            sides.push(side);
-            None
-        }
+impl Scores {
+    fn of(effort: Effort, contenders: &[Contender]) -> Self {
+        let runs = effort.interleave(contenders, |contender| (contender.run)(&contender.job));
+        let score = |(Contender { name, job, .. }, runs): (&Contender, Vec<Timing>)| {
+            let Timing { total, blocked } = Timing::median(&runs);
+            let (records, blocked) =
+                (job.records(), blocked.as_secs_f64() * 1e6 / job.count as f64);
+            Score { name, records, rate: records as f64 / total.as_secs_f64(), blocked }
+        };
+        Self(contenders.iter().zip(runs).map(score).collect())
+    }
+
+    fn get(&self, name: &str) -> Option<Score> {
+        self.0.iter().find(|score| score.name == name).copied()
+    }
+
+    fn table(&self, job: &str) -> Table {
+        let row = |&Score { name, records, rate, blocked }: &Score| {
+            format!("{name} | {records} | {rate:.0} | {:.2}x | {blocked:.2}", self.0[0].rate / rate)
+        };
+        let columns =
+            ["Side", "Records", "Records/s until synced", "First row / this", "µs in each write"];
+        Table::rows(job, &columns, self.0.iter().map(row))
+    }
+}
+
+pub fn rate(effort: Effort, size: &'static str, length: usize, records: usize) -> Table {
+    let cluster = &ranks(WRITERS).start();
+    let job = Job::new(cluster, length, effort.size(records));
+    let null = |name, threads, job| {
+        let mounts = [(); WRITERS].map(|()| null_fs::mount(cluster, threads));
+        Contender::new(name, job, move |job| job.write(cluster, Manner::Plain, &mounts, "any"))
     };
-    let table = effort.compare(&job.describe(), job.records(), "Records", &sides);
-    absent.into_iter().fold(table, Table::note)
+    // What a side's share of the records is divided by, for it to take a second or two.
+    let (fuse, locking, slowest) = match length {
+        ..1000 => (10, 20, 100),
+        1000..100_000 => (1, 2, 8),
+        _ => (1, 2, 2),
+    };
+    let mut contenders = vec![
+        Contender::new(BYPASS, job.clone(), |job| job.on_plait(cluster, Manner::Bypass)),
+        Contender::new(PLAIN, job.part(fuse), |job| job.on_plait(cluster, Manner::Plain)),
+        null(NULL, 4, job.part(fuse)),
+        null(LONE_NULL, 1, job.part(fuse)),
+        Contender::new(LOCAL, job.clone(), |job| job.on_local_disk(cluster, Manner::Plain)),
+    ];
+    let pointers = [
+        ("Open MPI `sm` (one node only)", Library::OpenMpi("sm"), 1),
+        ("Open MPI `lockedfile`", Library::OpenMpi("lockedfile"), locking),
+        ("Open MPI `individual`", Library::OpenMpi("individual"), slowest),
+        ("MPICH", Library::Mpich, locking),
+    ];
+    let mut notes = vec!["A side with fewer records is too slow to be given them all."];
+    for (name, library, divisor) in pointers {
+        match Mpi::compile(cluster, library) {
+            Some(mpi) => {
+                contenders.push(Contender::new(name, job.part(divisor), move |job| mpi.run(job)))
+            }
+            None => notes.push("MPICH was not measured: `mpicc.mpich` is not installed."),
+        }
+    }
+    match Contender::gluster(cluster, job.part(slowest), Manner::Plain) {
+        _ if length > 128 << 10 => notes.push("GlusterFS tears records of this size."),
+        None => notes.push(NO_GLUSTER),
+        Some(gluster) => {
+            notes.push(
+                "GlusterFS has direct I/O and no write-behind, without which it tears records.",
+            );
+            contenders.push(gluster);
+        }
+    }
+
+    let scores = Scores::of(effort, &contenders);
+    plot::add_panel(size, scores.0.iter().map(|score| (score.name, score.rate)).collect());
+    let [bypass, plain, null, lone, local] =
+        [BYPASS, PLAIN, NULL, LONE_NULL, LOCAL].map(|name| scores.get(name).unwrap());
+    let mpi = pointers.iter().filter_map(|(name, ..)| scores.get(name)).map(|score| score.rate);
+    let mut ratios = if length < 1000 {
+        vec![
+            ("bypass / local file, rate", bypass.rate / local.rate, "x", AtLeast(2.0)),
+            (
+                "bypass / fastest MPI, rate",
+                bypass.rate / mpi.fold(0.0, f64::max),
+                "x",
+                AtLeast(3.0),
+            ),
+            (
+                "local file / bypass, time in `write`",
+                local.blocked / bypass.blocked,
+                "x",
+                AtLeast(10.0),
+            ),
+            (
+                "plain mount / empty handler with 4 threads, rate",
+                plain.rate / null.rate,
+                "x",
+                AtLeast(0.85),
+            ),
+            (
+                "plain mount / empty handler with 1 thread, rate",
+                plain.rate / lone.rate,
+                "x",
+                AtLeast(0.85),
+            ),
+        ]
+    } else {
+        vec![
+            ("bypass / local file, rate", bypass.rate / local.rate, "x", AtLeast(0.35)),
+            (
+                "bypass / local file, time in `write`",
+                bypass.blocked / local.blocked,
+                "x",
+                AtMost(1.0),
+            ),
+        ]
+    };
+    let gluster = scores.get(GLUSTER).filter(|_| length < 1000);
+    ratios.extend(
+        gluster
+            .map(|it| ("plain mount / GlusterFS, rate", plain.rate / it.rate, "x", AtLeast(8.0))),
+    );
+    let title =
+        format!("{WRITERS} processes on {WRITERS} ranks append records of {size} to one file.");
+    scores.table(&title).and(Table::figures(&notes.join(" "), &ratios))
 }
 
 pub fn reopen(effort: Effort) -> Table {
-    let job = Job { reopen: true, ..Job::new(100, effort.size(20_000)) };
-    let cluster = ranks(WRITERS).start();
-    let plait = Side::new("plaitfs", Target::None, || job.on_plait(&cluster));
-    let mut sides = vec![plait, job.on_local_disk(&cluster)];
-    let gluster = job.on_gluster(Target::AtLeast(4.0));
-    let absent = gluster.is_none().then_some(NO_GLUSTER);
-    sides.extend(gluster);
-    let title = format!("{} Each record has its own open and close.", job.describe());
-    absent.into_iter().fold(effort.compare(&title, job.records(), "Records", &sides), Table::note)
-}
-
-pub fn scaling(effort: Effort) -> Table {
-    let cluster = &ranks(WRITERS).start();
-    let jobs = [1, 10].map(|times| Job::new(100, times * effort.size(100_000)));
-    let sides = jobs.each_ref().map(|job| Side::new("", Target::None, || job.on_plait(cluster)));
-    let seconds = effort.medians(&sides);
-    Table::figures(
-        &jobs[0].describe(),
-        &[
-            ("that job", seconds[0], " s", Target::None),
-            ("ten times the records", seconds[1], " s", Target::None),
-            ("ratio", seconds[1] / seconds[0], "x", Target::AtMost(11.0)),
-        ],
-    )
+    let (cluster, manner) = (&ranks(WRITERS).start(), Manner::Reopening);
+    let job = Job::new(cluster, 100, effort.size(10_000));
+    let mut contenders = vec![
+        Contender::new(PLAIN, job.clone(), |job| job.on_plait(cluster, manner)),
+        Contender::new(LOCAL, job.clone(), |job| job.on_local_disk(cluster, manner)),
+    ];
+    contenders.extend(Contender::gluster(cluster, job.part(4), manner));
+    let scores = Scores::of(effort, &contenders);
+    let table =
+        scores.table(&format!("{WRITERS} processes open a file, append 100 B and close it."));
+    let Some(gluster) = scores.get(GLUSTER) else { return table.note(NO_GLUSTER) };
+    let ratio =
+        ("plain mount / GlusterFS, rate", scores.0[0].rate / gluster.rate, "x", AtLeast(4.0));
+    table.and(Table::figures("The time in `write` includes the open and the close.", &[ratio]))
 }

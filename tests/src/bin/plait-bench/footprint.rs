@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Stdio;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,20 +10,20 @@ use plaitfs_tests::records::{Writer, assert_complete};
 use plaitfs_tests::{Cluster, Rank};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::appends::{Job, WRITERS};
+use crate::job::WRITERS;
 use crate::measure::{Effort, median, ranks};
 use crate::table::{Table, Target};
 
 const BUSY_MIB: Target = Target::AtMost(256.0);
 
 /// The largest value of a field of `/proc/PID/status` among the ranks, in MiB.
-fn memory(cluster: &Cluster, field: &str) -> f64 {
+fn memory(ranks: &[Rank], field: &str) -> f64 {
     let of = |rank: &Rank| {
         let status = fs::read_to_string(format!("/proc/{}/status", rank.pid())).unwrap();
         let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         value.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
     };
-    cluster.ranks.iter().map(of).fold(0.0, f64::max)
+    ranks.iter().map(of).fold(0.0, f64::max)
 }
 
 /// User and system time, in seconds.
@@ -34,17 +35,19 @@ fn processor_time(rank: &Rank) -> f64 {
 }
 
 /// The most anonymous memory, which leaves out the mapped journal, of any rank during `work`.
-fn peak_memory(cluster: &Cluster, work: impl FnOnce() + Send) -> f64 {
+pub fn peak_memory<T>(cluster: &Cluster, work: impl FnOnce() -> T) -> (f64, T) {
+    let (ranks, (working, done)) = (&cluster.ranks[..], mpsc::channel::<()>());
     thread::scope(|scope| {
-        let work = scope.spawn(work);
-        let mut peak = 0.0;
-        loop {
-            peak = memory(cluster, "RssAnon").max(peak);
-            if work.is_finished() {
-                return peak;
+        let watcher = scope.spawn(move || {
+            let mut peak = memory(ranks, "RssAnon");
+            while done.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
+                peak = memory(ranks, "RssAnon").max(peak);
             }
-            thread::sleep(Duration::from_millis(10));
-        }
+            peak
+        });
+        let outcome = work();
+        drop(working);
+        (watcher.join().unwrap(), outcome)
     })
 }
 
@@ -53,7 +56,7 @@ pub fn idle(effort: Effort) -> Table {
     let _held: Vec<_> = cluster.ranks.iter().map(|rank| rank.open_append("idle.log")).collect();
     cluster.ranks.iter().for_each(|rank| rank.append("idle.log", "line\n"));
     cluster.ranks.iter().for_each(Rank::sync);
-    let seconds = effort.size(20);
+    let seconds = effort.size(10);
     let before: Vec<_> = cluster.ranks.iter().map(processor_time).collect();
     thread::sleep(Duration::from_secs(seconds as u64));
     let used = cluster.ranks.iter().zip(before).map(|(rank, before)| processor_time(rank) - before);
@@ -62,21 +65,9 @@ pub fn idle(effort: Effort) -> Table {
         &format!("The costliest of {WRITERS} ranks that hold one file open, idle for {seconds} s."),
         &[
             ("share of a core", share, "%", Target::AtMost(0.5)),
-            ("resident memory", memory(&cluster, "VmRSS"), " MiB", Target::AtMost(64.0)),
+            ("resident memory", memory(&cluster.ranks, "VmRSS"), " MiB", Target::AtMost(64.0)),
         ],
     )
-}
-
-pub fn busy(effort: Effort) -> Table {
-    let cluster = ranks(WRITERS).start();
-    let peak = |length, records| {
-        let job = Job::new(length, effort.size(records));
-        let peak = peak_memory(&cluster, || _ = job.on_plait(&cluster));
-        (format!("{} records of {length} B", job.records()), peak)
-    };
-    let peaks = [peak(100, 1_000_000), peak(1 << 20, 256), peak(1 << 20, 2048)];
-    let rows = peaks.each_ref().map(|(name, peak)| (name.as_str(), *peak, " MiB", BUSY_MIB));
-    Table::figures(&format!("Peak anonymous memory among {WRITERS} appending ranks."), &rows)
 }
 
 pub fn many_files(effort: Effort) -> Table {
@@ -87,7 +78,7 @@ pub fn many_files(effort: Effort) -> Table {
     cluster.start_all();
     let names: Vec<_> = (0..effort.size(10_000)).map(|number| format!("{number}.bin")).collect();
     let start = Instant::now();
-    let peak = peak_memory(&cluster, || {
+    let (peak, ()) = peak_memory(&cluster, || {
         let open = |name| (cluster[0].open_append(name), Writer::new(0));
         let mut files: Vec<_> = names.iter().map(open).collect();
         for _ in 0..10 {

@@ -51,7 +51,7 @@ pub fn read(effort: Effort) -> Table {
 }
 
 fn compare(effort: Effort, what: &str, job: Job) -> Table {
-    let (blocks, mut writer) = (effort.size(512), Writer::new(0));
+    let (blocks, mut writer) = (effort.size(256), Writer::new(0));
     let contents = (0..blocks).map(|_| writer.record(MIB)).collect::<Vec<_>>().concat();
     let cluster = ranks(1).start();
     let [plain, bound] = ["plain", "bound"].map(|name| cluster.root().join(name));

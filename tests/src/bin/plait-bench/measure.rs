@@ -15,6 +15,21 @@ pub struct Effort {
     pub shrink: usize,
 }
 
+#[derive(Clone, Copy)]
+pub struct Timing {
+    /// Until the data is synced.
+    pub total: Duration,
+    /// What a writer spent writing, on average.
+    pub blocked: Duration,
+}
+
+impl Timing {
+    pub fn median(runs: &[Timing]) -> Timing {
+        let of = |field: fn(&Timing) -> Duration| median(runs.iter().map(field).collect());
+        Timing { total: of(|run| run.total), blocked: of(|run| run.blocked) }
+    }
+}
+
 /// One way to do a job.
 pub struct Side<'a> {
     name: &'a str,
@@ -35,16 +50,22 @@ impl Effort {
         full.div_ceil(self.shrink)
     }
 
-    /// Each side's median, in seconds. Each round starts with another side, so that none always
-    /// inherits the same one's leftovers.
-    pub fn medians(self, sides: &[Side]) -> Vec<f64> {
-        let mut times = vec![Vec::new(); sides.len()];
+    /// Each side's results. Each round starts with another side, so that none always inherits the
+    /// same one's leftovers.
+    pub fn interleave<S, T>(self, sides: &[S], mut run: impl FnMut(&S) -> T) -> Vec<Vec<T>> {
+        let mut results: Vec<_> = sides.iter().map(|_| Vec::new()).collect();
         for round in 0..self.rounds {
             for turn in 0..sides.len() {
                 let side = (round + turn) % sides.len();
-                times[side].push((sides[side].run)());
+                results[side].push(run(&sides[side]));
             }
         }
+        results
+    }
+
+    /// Each side's median, in seconds.
+    pub fn medians(self, sides: &[Side]) -> Vec<f64> {
+        let times = self.interleave(sides, |side| (side.run)());
         times.into_iter().map(|times| median(times).as_secs_f64()).collect()
     }
 

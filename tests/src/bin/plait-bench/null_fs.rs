@@ -1,7 +1,7 @@
 //! A FUSE filesystem that acknowledges writes and keeps nothing: the cost of FUSE itself.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
@@ -14,20 +14,22 @@ use plaitfs_tests::{Cluster, mounts, wait_until};
 const TTL: Duration = Duration::from_secs(3600);
 
 /// Mounts one, served by a process of its own that ends with the cluster.
-pub fn mount(cluster: &Cluster, number: usize) -> PathBuf {
-    let mountpoint = cluster.root().join(format!("null{number}"));
+pub fn mount(cluster: &Cluster, threads: usize) -> PathBuf {
+    let mountpoint = cluster.root().join(crate::measure::fresh_name());
     std::fs::create_dir(&mountpoint).unwrap();
     let mut server = cluster.command(std::env::current_exe().unwrap());
-    let mut server = server.arg("--null-fs").arg(&mountpoint).spawn().unwrap();
+    let mut server =
+        server.arg("--null-fs").arg(&mountpoint).arg(threads.to_string()).spawn().unwrap();
     std::thread::spawn(move || server.wait());
     wait_until("the null filesystem is mounted", || mounts::is_mounted(&mountpoint));
     mountpoint
 }
 
-pub fn serve(mountpoint: &Path) {
+/// Takes the mountpoint and the number of threads.
+pub fn serve(arguments: &[String]) {
     let mut config = fuser::Config::default();
-    config.n_threads = Some(4);
-    fuser::mount(NullFs, mountpoint, &config).unwrap();
+    config.n_threads = Some(arguments[1].parse().unwrap());
+    fuser::mount(NullFs, &arguments[0], &config).unwrap();
 }
 
 /// Every name is the same empty file.

@@ -37,12 +37,23 @@ impl Table {
     }
 
     /// Figures that stand alone: a name, a value, its unit and its target.
-    pub fn figures(job: &str, figures: &[(&str, f64, &str, Target)]) -> Table {
+    pub fn figures(job: &str, figures: &[(impl fmt::Display, f64, &str, Target)]) -> Table {
         let mut text = format!("{job}\n\n| Figure | Value | Target | Verdict |\n|---|--:|---|---|");
-        for &(name, value, unit, target) in figures {
-            text += &format!("\n| {name} | {value:.2}{unit} | {} |", target.judge(value, unit));
+        for (name, value, unit, target) in figures {
+            text += &format!("\n| {name} | {value:.2}{unit} | {} |", target.judge(*value, unit));
         }
         Table(text)
+    }
+
+    /// Rows whose cells are joined already. All columns but the first hold numbers.
+    pub fn rows(job: &str, columns: &[&str], rows: impl Iterator<Item = String>) -> Table {
+        let rule = "--:|".repeat(columns.len() - 1);
+        let rows: String = rows.map(|row| format!("\n| {row} |")).collect();
+        Table(format!("{job}\n\n| {} |\n|---|{rule}{rows}", columns.join(" | ")))
+    }
+
+    pub fn and(self, next: Table) -> Table {
+        self.note(&next.0)
     }
 
     pub fn note(self, note: &str) -> Table {

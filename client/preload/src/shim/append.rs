@@ -15,9 +15,20 @@ const LONGEST_PAUSE: u32 = 1024;
 /// How often one write asks the daemon for a slot, or for room.
 const ATTEMPTS: u32 = 3;
 
+/// Counts a write, and says whether the library has nothing more to do with it. The caller can then
+/// jump to libc: a return through one more frame after the system call costs 2% of a small write.
+#[inline]
+pub fn passes(fd: c_int) -> bool {
+    let Some(entry) = descriptors::entry(fd) else { return true };
+    let State::Plain(writes) = entry.get() else { return false };
+    let writes = writes.wrapping_add(1);
+    entry.set_plain(writes);
+    writes < FIRST_LOOK || !(writes.is_power_of_two() || writes.is_multiple_of(LONGEST_PAUSE))
+}
+
 /// # Safety
 /// The buffers must be as `writev` requires.
-#[inline]
+#[inline(never)]
 pub unsafe fn append(
     fd: c_int,
     buffers: *const IoVec,
@@ -25,23 +36,20 @@ pub unsafe fn append(
     through_kernel: impl FnOnce() -> isize,
 ) -> isize {
     let Some(entry) = descriptors::entry(fd) else { return through_kernel() };
-    let State::Plain(writes) = entry.get() else {
-        // SAFETY: the caller's promise. No frame here has anything to drop if the thread is cancelled.
-        let taken = unsafe {
-            sys::pthread_testcancel();
-            measure(buffers, count).filter(|(buffers, len)| bypass(fd, entry, buffers, *len))
-        };
-        return taken.map_or_else(through_kernel, |(_, len)| len as isize);
-    };
-    let writes = writes.wrapping_add(1);
-    entry.set_plain(writes);
-    let written = through_kernel();
-    let due = writes.is_power_of_two() || writes.is_multiple_of(LONGEST_PAUSE);
-    // The daemon tells processes apart by what it has just learnt from this write.
-    if due && writes >= FIRST_LOOK && written > 0 {
-        first_look(fd, entry);
+    if let State::Plain(_) = entry.get() {
+        let written = through_kernel();
+        // The daemon tells processes apart by what it has just learnt from this write.
+        if written > 0 {
+            first_look(fd, entry);
+        }
+        return written;
     }
-    written
+    // SAFETY: the caller's promise. No frame here has anything to drop if the thread is cancelled.
+    let taken = unsafe {
+        sys::pthread_testcancel();
+        measure(buffers, count).filter(|(buffers, len)| bypass(fd, entry, buffers, *len))
+    };
+    taken.map_or_else(through_kernel, |(_, len)| len as isize)
 }
 
 /// The buffers and their total length, if they suit a lane.

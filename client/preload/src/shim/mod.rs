@@ -102,11 +102,13 @@ macro_rules! export {
 
 export! {
     fn write(fd: c_int, base: *const u8, len: usize) -> isize {
-        append::append(fd, &IoVec { base, len }, 1, || real::write::get()(fd, base, len))
+        let real = move || real::write::get()(fd, base, len);
+        if append::passes(fd) { real() } else { append::append(fd, &IoVec { base, len }, 1, real) }
     }
 
     fn writev(fd: c_int, buffers: *const IoVec, count: c_int) -> isize {
-        append::append(fd, buffers, count, || real::writev::get()(fd, buffers, count))
+        let real = move || real::writev::get()(fd, buffers, count);
+        if append::passes(fd) { real() } else { append::append(fd, buffers, count, real) }
     }
 
     // The daemon hears of every close, and revokes the slot. But by then another thread may have been

@@ -75,11 +75,15 @@ impl Pass {
 
 /// Drains all that was published before the call, and lets others have the lock meanwhile.
 pub fn fairly(inner: &mut MutexGuard<'_, Inner>) {
-    if inner.lanes.all.values().all(Lane::is_drained) {
-        return;
+    if !inner.lanes.all.values().all(Lane::is_drained) {
+        until(inner, |_| false);
     }
+}
+
+/// The same, but stops as soon as it has done `enough`.
+pub fn until(inner: &mut MutexGuard<'_, Inner>, enough: impl Fn(&Inner) -> bool) {
     let mut pass = Pass::new(inner, Stamp::now());
-    while !inner.advance(&mut pass, BYTES_PER_LOCK) {
+    while !inner.advance(&mut pass, BYTES_PER_LOCK) && !enough(inner) {
         MutexGuard::bump(inner);
     }
 }

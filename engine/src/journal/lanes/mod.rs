@@ -17,7 +17,7 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 use plaitfs_config::Records;
 use plaitfs_preload::grant::{Grant, Request};
-use plaitfs_preload::ring::{MAX_RECORD, SLOTS, SPAN};
+use plaitfs_preload::ring::{MAX_RECORD, SLOTS};
 use rustix::io::Errno;
 
 use self::drain::Scratch;
@@ -34,6 +34,8 @@ const MAX_LANES: usize = 512;
 /// A full ring grows by this factor, while all the growth is within this fraction of the journal's size.
 const GROWTH: u64 = 8;
 const GROWTH_SHARE: u64 = 8;
+/// A longer ring is no faster: the writer pays as much for its fresh pages as the drain takes.
+const MAX_CAPACITY: u64 = 8 << 20;
 /// A lane is removed when it has gone unused for so long: with no slot, and with some.
 const VACANT_LIFE: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(30);
@@ -117,7 +119,8 @@ impl Lanes {
             (journal_size / GROWTH_SHARE).saturating_sub(self.all.values().map(growth).sum());
         let Some(lane) = self.all.get_mut(&id) else { return };
         let capacity = lane.ledger.capacity();
-        let wanted = (capacity.max(room as u64) * GROWTH).min(SPAN).min(capacity + spare / 2);
+        let wanted =
+            (capacity.max(room as u64) * GROWTH).min(MAX_CAPACITY).min(capacity + spare / 2);
         if wanted >= capacity + FIRST_CAPACITY {
             let _ = lane.grow(wanted & !0xfff);
         }
@@ -148,7 +151,9 @@ impl Journal {
         }
         self.lanes_stirred.notify_one();
         if is_cramped(&inner) {
-            drain::fairly(&mut inner);
+            // The writer goes on once it has a fair run, and the rest is drained beside it.
+            let roomy = |lane: &Lane| lane.has_room(room.max(lane.ledger.capacity() as usize / 4));
+            drain::until(&mut inner, |inner| inner.lanes.all.get(&id).is_none_or(roomy));
         }
         let lane = inner.lanes.all.get(&id).filter(|lane| lane.end.is_none());
         let Some(process) = lane.and_then(|lane| lane.process) else {

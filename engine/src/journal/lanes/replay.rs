@@ -110,6 +110,7 @@ impl Inner {
         stream.slots += 1;
         if id == info.id {
             stream.end = stream.end.max(floor);
+            stream.drafts_made = stream.drafts_made.max(draft);
             stream.resume_draft(log, source, draft);
         }
         let (token, granted) = (0, Stamp(0));

@@ -1,13 +1,12 @@
 //! The kernel's side of a mount: mounting, and choosing the thread that serves each request.
 
 mod convert;
+mod readers;
 mod requests;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use fuser::{MountOption, Request, Session, SessionACL};
 use plaitfs_engine::{Context, Error, Result};
@@ -15,10 +14,9 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
 
+use self::readers::{Readers, THREADS};
 use crate::fs::{Caller, Fs};
 
-/// Threads that read requests from the kernel.
-const THREADS: usize = 4;
 /// Threads for requests that may block while the others are busy. More requests than this queue.
 const SPARE_THREADS: usize = 1024;
 
@@ -26,8 +24,7 @@ const NOBODY: u32 = 65_534;
 
 struct Adapter {
     fs: Arc<Fs>,
-    /// How many of the reading threads are in a request that may block.
-    blocked: AtomicUsize,
+    readers: Readers,
     spare: tokio::runtime::Handle,
     /// The kernel can map a file that bypasses its cache.
     direct_mmap: bool,
@@ -43,23 +40,9 @@ impl Adapter {
     /// Serves a request that may block. One reading thread always stays free, so that appends go on
     /// however slow the backing is.
     fn serve(&self, request: &Request, job: impl FnOnce(&Fs, &Caller) + Send + 'static) {
-        if let Err(job) = self.try_here(job, |job| job(&self.fs, &caller(request))) {
+        if let Err(job) = self.readers.try_here(job, |job| job(&self.fs, &caller(request))) {
             self.serve_aside(request, job);
         }
-    }
-
-    /// Runs `here` if this thread may block. Otherwise gives `state` back.
-    fn try_here<S>(&self, state: S, here: impl FnOnce(S)) -> Result<(), S> {
-        if self
-            .blocked
-            .fetch_update(Relaxed, Relaxed, |count| (count + 1 < THREADS).then_some(count + 1))
-            .is_err()
-        {
-            return Err(state);
-        }
-        here(state);
-        self.blocked.fetch_sub(1, Relaxed);
-        Ok(())
     }
 
     fn serve_aside(&self, request: &Request, job: impl FnOnce(&Fs, &Caller) + Send + 'static) {
@@ -93,7 +76,7 @@ pub fn mount(
     }
     let adapter = Adapter {
         fs,
-        blocked: AtomicUsize::new(0),
+        readers: Readers::default(),
         spare: spare.handle().clone(),
         direct_mmap: false,
     };

@@ -347,7 +347,7 @@ impl Filesystem for Adapter {
     fn write(
         &self,
         request: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         bytes: &[u8],
@@ -368,8 +368,9 @@ impl Filesystem for Adapter {
         let caller = caller(request);
         if let Some(outcome) = self.fs.try_append(&caller, &piece) {
             send_written(&self.fs, reply, bytes, outcome);
+            self.readers.appended(node.0);
         } else if let Err(reply) =
-            self.try_here(reply, |reply| write(&self.fs, &caller, &piece, reply))
+            self.readers.try_here(reply, |reply| write(&self.fs, &caller, &piece, reply))
         {
             let piece = piece.to_owned();
             self.serve_aside(request, move |fs, caller| write(fs, caller, &piece, reply));

@@ -6,6 +6,7 @@ use std::thread;
 
 use plaitfs_client::{File, Mode};
 use plaitfs_tests::{Cluster, Rank, wait_until};
+use rustix::fs::{Advice, fadvise};
 
 const MIB: usize = 1 << 20;
 const RULE: &str = "[[files]]\nmatch = '*.in'\ncollective_read = true";
@@ -71,6 +72,8 @@ fn a_changed_file_is_never_served_stale() {
     for round in 0..8 {
         let before = totals(&cluster.ranks).0;
         wait_until("stripes are being kept", || {
+            // Before Linux 6.6 the kernel would answer from its own cache.
+            readers.iter().for_each(|reader| fadvise(reader, 0, None, Advice::DontNeed).unwrap());
             check(&bytes, "no change");
             totals(&cluster.ranks).0 >= before + bytes.len()
         });

@@ -155,12 +155,12 @@ pub fn collective(effort: Effort) -> Table {
             }
         });
         fs::remove_file(cluster.main_file(name)).unwrap();
-        ((read_so_far() - before) as f64 / bytes.len() as f64, time.as_secs_f64())
+        [(read_so_far() - before) as f64 / bytes.len() as f64, time.as_secs_f64()]
     };
-    let runs: Vec<_> =
-        (0..effort.rounds).map(|_| (measure(&fresh_name()), measure("direct"))).collect();
-    let median = |figure: fn(&((f64, f64), (f64, f64))) -> f64| {
-        let mut figures: Vec<f64> = runs.iter().map(figure).collect();
+    let run = |_| [measure(&fresh_name()), measure("direct")].concat();
+    let runs: Vec<_> = (0..effort.rounds).map(run).collect();
+    let median = |figure: usize| {
+        let mut figures: Vec<f64> = runs.iter().map(|run| run[figure]).collect();
         figures.sort_by(f64::total_cmp);
         figures[figures.len() / 2]
     };
@@ -170,15 +170,10 @@ pub fn collective(effort: Effort) -> Table {
             bytes.len() >> 20
         ),
         &[
-            (
-                "read from the backing, collectively",
-                median(|run| run.0.0),
-                "x the file",
-                Target::AtMost(1.2),
-            ),
-            ("read from the backing, directly", median(|run| run.1.0), "x the file", Target::None),
-            ("time, collectively", median(|run| run.0.1), " s", Target::None),
-            ("time, directly", median(|run| run.1.1), " s", Target::None),
+            ("read from the backing, collectively", median(0), "x the file", Target::AtMost(1.2)),
+            ("read from the backing, directly", median(2), "x the file", Target::None),
+            ("time, collectively", median(1), " s", Target::None),
+            ("time, directly", median(3), " s", Target::None),
         ],
     )
 }

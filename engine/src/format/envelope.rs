@@ -55,17 +55,35 @@ pub trait Enveloped: Serialize + DeserializeOwned {
 
     /// The whole length of the envelope that starts `bytes`, of which only the header is needed.
     fn encoded_len(bytes: &[u8]) -> Result<usize> {
-        Ok(HEADER_LEN + header::<Self>(bytes)?.len.get() as usize)
+        Ok(Seal::of::<Self>(bytes)?.len)
     }
 
     /// Decodes the envelope that starts `bytes`.
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let header = header::<Self>(bytes)?;
-        let body = bytes[HEADER_LEN..]
-            .get(..header.len.get() as usize)
-            .filter(|body| crc32fast::hash(body) == header.body_crc.get())
+        let body = Seal::of::<Self>(bytes)?
+            .body(bytes)
             .ok_or_else(|| Error::damaged(format!("the {} fails its checksum", Self::NAME)))?;
         postcard::from_bytes(body).map_err(|_| too_new(Self::NAME))
+    }
+}
+
+/// What a sound header says of its body.
+#[derive(Clone, Copy)]
+pub(crate) struct Seal {
+    /// Of the whole envelope.
+    pub len: usize,
+    crc: u32,
+}
+
+impl Seal {
+    pub fn of<T: Enveloped>(bytes: &[u8]) -> Result<Self> {
+        let header = header::<T>(bytes)?;
+        Ok(Self { len: HEADER_LEN + header.len.get() as usize, crc: header.body_crc.get() })
+    }
+
+    /// The body of the envelope that starts `bytes`, unless it is damaged.
+    pub fn body(self, bytes: &[u8]) -> Option<&[u8]> {
+        bytes.get(HEADER_LEN..self.len).filter(|body| crc32fast::hash(body) == self.crc)
     }
 }
 

@@ -1,10 +1,10 @@
 //! The entries of a file's index, which say who wrote which bytes, and when.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::Writer;
-use super::envelope::Enveloped;
+use super::envelope::{Enveloped, too_new};
 use super::frame::State;
 use crate::{Epoch, Error, RankId, Result};
 
@@ -31,13 +31,39 @@ impl Enveloped for Entry {
     const NAME: &str = "index entry";
 }
 
-/// The records of one epoch, which lie end to end in the main file.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// An entry, of which a batch is left packed: an index can have millions.
+pub(crate) enum Skimmed<'a> {
+    /// With the rest of its body, for [`Batch::unpack`].
+    Batch(Summary, &'a [u8]),
+    Other(Box<Entry>),
+}
+
+/// Takes the next field off a body.
+#[inline]
+fn field<'a, T: Deserialize<'a>>(body: &mut &'a [u8]) -> Result<T> {
+    let (value, rest) = postcard::take_from_bytes(body).map_err(|_| too_new(Entry::NAME))?;
+    *body = rest;
+    Ok(value)
+}
+
+impl Entry {
+    #[inline]
+    pub(crate) fn skim(mut body: &[u8]) -> Result<Skimmed<'_>> {
+        const BATCH: &[u8] = &[0];
+        Ok(match body.strip_prefix(BATCH) {
+            Some(mut rest) => Skimmed::Batch(field(&mut rest)?, rest),
+            None => Skimmed::Other(field(&mut body)?),
+        })
+    }
+}
+
+/// The records of one epoch, or of one merger's range of it, which lie end to end in the main file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     pub summary: Summary,
     pub origins: Vec<Origin>,
     pub authors: Vec<Author>,
-    packed: Bytes,
+    packed: BytesMut,
 }
 
 /// The start of a batch, which is enough to seek by.
@@ -77,7 +103,7 @@ pub struct Record {
     pub crc: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Packed {
     author: u32,
     since_previous: u64,
@@ -87,6 +113,30 @@ struct Packed {
 }
 
 impl Batch {
+    /// Becomes a skimmed batch, in the memory that this one has.
+    pub(crate) fn unpack(&mut self, summary: Summary, mut rest: &[u8]) -> Result<()> {
+        self.summary = summary;
+        let origins = field(&mut rest)?;
+        self.origins.truncate(origins);
+        for place in 0..origins {
+            let (rank, host): (RankId, &str) = field(&mut rest)?;
+            match self.origins.get_mut(place) {
+                Some(origin) => {
+                    origin.rank = rank;
+                    host.clone_into(&mut origin.host);
+                }
+                None => self.origins.push(Origin { rank, host: host.into() }),
+            }
+        }
+        self.authors.clear();
+        for _ in 0..field::<usize>(&mut rest)? {
+            self.authors.push(field(&mut rest)?);
+        }
+        self.packed.clear();
+        self.packed.extend_from_slice(field(&mut rest)?);
+        Ok(())
+    }
+
     /// The records in file order. A batch whose parts disagree yields an error, and ends there.
     pub fn records(&self) -> impl Iterator<Item = Result<Record>> + '_ {
         let mut rest = &self.packed[..];
@@ -126,21 +176,28 @@ impl BatchBuilder {
     }
 
     /// Adds the next record. A time before the previous record's is raised to it.
+    #[inline]
     pub fn push(&mut self, author: u32, time: i64, len: u64, crc: u32) {
         let summary = &mut self.summary;
         if summary.records == 0 {
             (summary.first_time, summary.last_time) = (time, time);
         }
         let time = time.max(summary.last_time);
-        let packed = Packed { author, since_previous: time.abs_diff(summary.last_time), len, crc };
+        // A `Packed`, as postcard would write it, which calls `memcpy` for each field.
+        for mut number in [author.into(), time.abs_diff(summary.last_time), len] {
+            while number >= 0x80 {
+                self.packed.push(number as u8 | 0x80);
+                number >>= 7;
+            }
+            self.packed.push(number as u8);
+        }
+        self.packed.extend_from_slice(&crc.to_le_bytes());
         summary.last_time = time;
         summary.records += 1;
         summary.len += len;
-        self.packed =
-            postcard::to_extend(&packed, std::mem::take(&mut self.packed)).expect("a Vec grows");
     }
 
     pub fn finish(self, origins: Vec<Origin>, authors: Vec<Author>) -> Batch {
-        Batch { summary: self.summary, origins, authors, packed: self.packed.into() }
+        Batch { summary: self.summary, origins, authors, packed: Bytes::from(self.packed).into() }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::window::{ReadAt, Window};
 use crate::Result;
-use crate::format::envelope::{Enveloped, HEADER_LEN};
+use crate::format::envelope::{Enveloped, HEADER_LEN, Seal};
 use crate::format::index::Entry;
 
 /// How much is searched at once for the start of an entry.
@@ -21,12 +21,12 @@ impl<'a> Entries<'a> {
         Self { window: Window::new(index), rest }
     }
 
-    /// The next sound entry, and where it is. One from a newer release is an error.
-    pub fn next(&mut self) -> Result<Option<(Range<u64>, Entry)>> {
+    /// Where the next sound entry is, and its body. One from a newer release is an error.
+    pub fn next(&mut self) -> Result<Option<(Range<u64>, &[u8])>> {
         while self.rest.start + HEADER_LEN as u64 <= self.rest.end {
             let at = self.rest.start;
-            let len = match Entry::encoded_len(self.window.get(at, HEADER_LEN)?) {
-                Ok(len) => len,
+            let seal = match Seal::of::<Entry>(self.window.get(at, HEADER_LEN)?) {
+                Ok(seal) => seal,
                 Err(error) if error.is_damage() => {
                     self.search_from(at + 1)?;
                     continue;
@@ -34,14 +34,13 @@ impl<'a> Entries<'a> {
                 Err(error) => return Err(error),
             };
             // The header has a checksum of its own, so its length holds even if the body is damaged.
-            self.rest.start += len as u64;
+            self.rest.start += seal.len as u64;
             if self.rest.start > self.rest.end {
                 break;
             }
-            match Entry::decode(self.window.get(at, len)?) {
-                Ok(entry) => return Ok(Some((at..self.rest.start, entry))),
-                Err(error) if error.is_damage() => {}
-                Err(error) => return Err(error),
+            if seal.body(self.window.get(at, seal.len)?).is_some() {
+                let body = &self.window.get(at, seal.len)?[HEADER_LEN..];
+                return Ok(Some((at..self.rest.start, body)));
             }
         }
         Ok(None)

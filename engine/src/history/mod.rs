@@ -7,6 +7,7 @@
 mod edits;
 mod entries;
 mod fuzz;
+mod outline;
 mod seek_points;
 mod survey;
 mod verify;
@@ -154,6 +155,12 @@ impl History {
             None => walk.run(&Vec::new(), visitor),
         }
     }
+}
+
+/// How many threads share the reading of a large file.
+fn threads() -> usize {
+    const MAX_THREADS: usize = 4;
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
 }
 
 fn look(

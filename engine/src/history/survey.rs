@@ -6,11 +6,11 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::edits::Edits;
-use super::entries::Entries;
+use super::outline::{Outline, Run, outline};
 use super::window::{ReadAt, Window};
 use crate::format::envelope::HEADER_LEN;
 use crate::format::frame::Birth;
-use crate::format::index::{Entry, Summary};
+use crate::format::index::Entry;
 use crate::{Error, Result};
 
 /// A section holds at least this much of the index, and more if there would be too many.
@@ -70,27 +70,41 @@ impl Survey {
         if self.end > 0 && !self.fits(index, len)? {
             self = Self::default();
         }
-        let mut entries = Entries::new(index, self.end..len);
-        while let Some((place, entry)) = entries.next()? {
-            self.add(place, &entry);
+        outline(index, self.end..len, SECTION_LEN, |place, outline| {
+            self.add(place, &outline);
             if self.edits.count() > MAX_EDITS {
                 let message = format!(
                     "it has over {MAX_EDITS} separate truncations and overwrites, the most that can be read"
                 );
                 return Err(Error::new(Errno::FBIG, message));
             }
-        }
+            Ok(())
+        })?;
         self.last_entry.1 = header_crc(index, self.last_entry.0)?;
         Ok(self)
     }
 
-    fn add(&mut self, place: Range<u64>, entry: &Entry) {
-        let at = place.start;
+    fn add(&mut self, place: Range<u64>, outline: &Outline) {
+        let mut at = place.start;
         if at > self.end {
             self.first_damage.get_or_insert(self.end);
         }
+        match outline {
+            Outline::Batches(run) => {
+                self.add_batches(place.clone(), run);
+                at = run.last;
+            }
+            Outline::Other(entry) => self.add_other(at, entry),
+        }
+        if let Some(section) = self.sections.last_mut() {
+            section.entries.end = place.end;
+        }
+        (self.end, self.last_entry.0) = (place.end, at);
+    }
+
+    fn add_other(&mut self, at: u64, entry: &Entry) {
         match entry {
-            Entry::Batch(batch) => self.add_batch(place.clone(), &batch.summary),
+            Entry::Batch(_) => {}
             Entry::Truncate { len } => self.truncate(at, *len),
             Entry::Overwrite { offset, len } => {
                 let end = offset.saturating_add(*len).min(self.described);
@@ -103,10 +117,6 @@ impl Survey {
                 }
             }
         }
-        if let Some(section) = self.sections.last_mut() {
-            section.entries.end = place.end;
-        }
-        (self.end, self.last_entry.0) = (place.end, at);
     }
 
     fn truncate(&mut self, at: u64, len: u64) {
@@ -118,18 +128,18 @@ impl Survey {
         }
     }
 
-    fn add_batch(&mut self, place: Range<u64>, summary: &Summary) {
+    fn add_batches(&mut self, place: Range<u64>, run: &Run) {
         // Only a truncation can have made room for this batch, so its entry was lost.
-        if summary.offset < self.described {
-            self.truncate(place.start - 1, summary.offset);
+        if run.bytes.start < self.described {
+            self.truncate(place.start - 1, run.bytes.start);
         }
-        self.described = summary.offset.saturating_add(summary.len);
-        self.last_batch = place.start;
+        self.described = run.bytes.end;
+        self.last_batch = run.last;
         // Sections touch, so that a walk sees any damage between two batches.
         let start = self.sections.last().map_or(self.end, |last| last.entries.end);
         let section = Section {
             entries: start..place.end,
-            times: summary.first_time..=summary.last_time,
+            times: run.times.clone(),
             greatest_offset: self.described,
         };
         match self.sections.last_mut() {

@@ -11,7 +11,6 @@ pub const MAX_FINDINGS: usize = 50_000;
 
 /// Threads share a file in parts of at least this size.
 const LEAST_SHARE: u64 = 1 << 20;
-const MAX_THREADS: usize = 4;
 
 #[derive(Debug, Default)]
 pub struct Verdict {
@@ -101,8 +100,7 @@ impl Verdict {
 impl History {
     /// `progress` is told of each further stretch of the main file that has been checked.
     pub fn verify(&self, progress: &(dyn Fn(u64) + Sync)) -> Result<Verdict> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let threads = (self.len() / LEAST_SHARE).clamp(1, cores as u64);
+        let threads = (self.len() / LEAST_SHARE).clamp(1, super::threads() as u64);
         let bound = |n: u64| if n == threads { u64::MAX } else { self.len() / threads * n };
         let mut verdict = Verdict {
             index_damage: self.index_damage(),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::entries::Entries;
 use super::survey::{Section, Survey};
 use super::window::ReadAt;
-use crate::format::index::{Author, Batch, Entry, Origin};
+use crate::format::index::{Author, Batch, Entry, Origin, Skimmed};
 use crate::{Context, Epoch, Result};
 
 /// Which spans a walk visits.
@@ -113,7 +113,7 @@ impl Walk<'_> {
         let after_damage = first_damage.is_some_and(|at| at < first);
         let mut walker =
             Walker { walk: self, visitor, reached: offsets.start, after_damage, stopped: false };
-        let mut entries = Entries::new(index, 0..0);
+        let (mut entries, mut batch) = (Entries::new(index, 0..0), Batch::default());
         'sections: for (number, section) in sections.iter().enumerate() {
             // The last section before the range is read too: damage at its end bears on what follows.
             let before = |section: &Section| section.greatest_offset < offsets.start;
@@ -123,12 +123,12 @@ impl Walk<'_> {
             }
             entries.rest = section.entries.clone();
             let mut expected = section.entries.start;
-            while let Some((place, entry)) = entries.next().context(|| "cannot read the index")? {
+            while let Some((place, body)) = entries.next().context(|| "cannot read the index")? {
                 walker.after_damage |= place.start > expected;
                 expected = place.end;
-                if let Entry::Batch(batch) = entry
-                    && !walker.batch(place.start, &batch)?
-                {
+                let Skimmed::Batch(summary, rest) = Entry::skim(body)? else { continue };
+                batch.unpack(summary, rest)?;
+                if !walker.batch(place.start, &batch)? {
                     break 'sections;
                 }
             }

@@ -13,7 +13,7 @@ use crate::{Context, Error, Result};
 /// Small enough to stay in the processor's cache between the copy and the checksum.
 const CHUNK: usize = 256 << 10;
 
-pub trait ReadAt {
+pub trait ReadAt: Sync {
     fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<usize>;
 }
 

@@ -17,8 +17,11 @@ use crate::format::layout::Name;
 use crate::format::listing::Item;
 use crate::{Epoch, Error, RankId, Result, StreamId};
 
-/// Blocks written to the main file with one sync.
-const BLOCKS_PER_WRITE: usize = 4;
+/// Whole blocks' worth of bytes that are written to the main file with one sync.
+const BLOCKS_PER_WRITE: u64 = 4;
+
+/// An owner's own share of up to this much is staged with the frame, which saves a sync.
+const MAX_DEFERRED: u64 = 256 << 10;
 
 pub enum Failure {
     Silent(RankId),
@@ -56,15 +59,15 @@ impl Core {
 
     pub(super) async fn serve_stage(
         self: &Rc<Self>,
+        owner: RankId,
         file: File,
         epoch: Epoch,
         plans: Vec<BlockPlan>,
     ) -> Result<Reply> {
         let stage = async |hold: &Hold| {
-            let staged =
-                join_all(plans.iter().map(|plan| self.stage_block(hold, plan, None))).await;
-            let blocks = staged.into_iter().collect::<Result<Vec<_>, _>>()?;
-            hold.blocks.replace(blocks.clone());
+            let small = plans.iter().map(BlockPlan::len).sum::<u64>() <= MAX_DEFERRED;
+            hold.deferred.replace((owner == self.me && small).then(Vec::new));
+            let blocks = self.stage_blocks(hold, &plans, None).await?;
             Ok(Reply::Staged { ticket: hold.ticket, blocks })
         };
         self.staging(file, epoch, stage).await
@@ -96,25 +99,63 @@ impl Core {
     }
 
     /// With `relayed_for`, the bytes may come through a tree, which leaves that owner out.
-    pub(super) async fn stage_block(
+    pub(super) async fn stage_blocks(
         self: &Rc<Self>,
         hold: &Hold,
+        plans: &[BlockPlan],
+        relayed_for: Option<RankId>,
+    ) -> Result<Vec<Block>, Failure> {
+        let stage = async |(group, len): (&[BlockPlan], u64)| {
+            if len > MAX_BLOCK {
+                return Err(malformed().into());
+            }
+            let _memory = self.buffers.acquire(len).await;
+            let gathered = join_all(group.iter().map(|plan| self.gather(plan, relayed_for))).await;
+            let (mut blocks, mut extents) = (Vec::new(), Vec::new());
+            for (plan, bytes) in
+                group.iter().zip(gathered.into_iter().collect::<Result<Vec<_>, _>>()?)
+            {
+                let block = self.place(hold, plan.offset, &bytes).await;
+                extents.push((block.staged_at, bytes));
+                blocks.push(block);
+            }
+            if let Some(deferred) = &mut *hold.deferred.borrow_mut() {
+                deferred.append(&mut extents);
+            }
+            if !extents.is_empty() {
+                self.write_stage(extents).await?;
+            }
+            Ok(blocks)
+        };
+        let limit = self.settings.block;
+        let staged = join_all(groups(plans, BlockPlan::len, limit).map(stage)).await;
+        let blocks = staged.into_iter().collect::<Result<Vec<_>, Failure>>()?.concat();
+        hold.blocks.replace(blocks.clone());
+        Ok(blocks)
+    }
+
+    async fn gather(
+        self: &Rc<Self>,
         plan: &BlockPlan,
         relayed_for: Option<RankId>,
-    ) -> Result<Block, Failure> {
-        let len: u64 = plan.sources.iter().map(|slice| u64::from(slice.len)).sum();
-        if len > MAX_BLOCK {
-            return Err(malformed().into());
-        }
-        let _memory = self.buffers.acquire(len).await;
+    ) -> Result<Bytes, Failure> {
         let started = self.now();
         let fetched = self.fetch(&plan.sources, relayed_for).await?;
         let bytes = interleave(fetched, &plan.runs).ok_or_else(malformed)?;
         self.count(started, |counters, ns| {
-            counters.exchanged_bytes += len;
+            counters.exchanged_bytes += bytes.len() as u64;
             counters.exchange_ns += ns;
         });
-        Ok(self.stage_bytes(hold, plan.offset, bytes).await?)
+        Ok(bytes)
+    }
+
+    /// Finds room in the stage log for bytes that are bound for `offset`.
+    async fn place(&self, hold: &Hold, offset: u64, bytes: &Bytes) -> Block {
+        let extent =
+            self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
+        let block = self.block(offset, bytes, &extent);
+        hold.keep(extent);
+        block
     }
 
     pub(super) async fn stage_bytes(
@@ -123,10 +164,7 @@ impl Core {
         offset: u64,
         bytes: Bytes,
     ) -> Result<Block> {
-        let extent =
-            self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
-        let block = self.block(offset, &bytes, &extent);
-        hold.keep(extent);
+        let block = self.place(hold, offset, &bytes).await;
         self.write_stage(vec![(block.staged_at, bytes)]).await?;
         Ok(block)
     }
@@ -165,9 +203,9 @@ impl Core {
         if blocks.is_empty() {
             return Err(spent());
         }
-        for group in blocks.chunks(BLOCKS_PER_WRITE) {
-            let _memory =
-                self.buffers.acquire(group.iter().map(|block| u64::from(block.len)).sum()).await;
+        let limit = BLOCKS_PER_WRITE * self.settings.block;
+        for (group, len) in groups(&blocks, |block| block.len.into(), limit) {
+            let _memory = self.buffers.acquire(len).await;
             let mut extents = Vec::new();
             for block in group {
                 extents.push((block.offset, self.own_staged(block).await?));
@@ -177,6 +215,17 @@ impl Core {
         }
         Ok(())
     }
+}
+
+/// Splits `items` into runs of at most `limit` bytes, or of one item, and gives each with its bytes.
+fn groups<T>(mut items: &[T], len: fn(&T) -> u64, limit: u64) -> impl Iterator<Item = (&[T], u64)> {
+    std::iter::from_fn(move || {
+        let (mut count, mut sum) = (1, len(items.first()?));
+        while let Some(more) = items.get(count).map(len).filter(|more| sum + more <= limit) {
+            (count, sum) = (count + 1, sum + more);
+        }
+        Some((items.split_off(..count)?, sum))
+    })
 }
 
 /// Deals the sources' bytes out in the order of `runs`. None unless the runs use them up exactly.

@@ -285,7 +285,7 @@ impl Core {
                 }
                 Request::Gone { file, discard } => self.take_gone(file, discard),
                 Request::Stage { file, epoch, blocks } => {
-                    return self.serve_stage(file, epoch, blocks).await;
+                    return self.serve_stage(from, file, epoch, blocks).await;
                 }
                 Request::Write(ticket, pin) => self.serve_write(ticket, pin).await?,
                 Request::Discard(ticket) => {

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use futures::future::join_all;
 use rustix::io::Errno;
 
@@ -27,6 +28,8 @@ pub struct Hold {
     since: Stamp,
     /// For an aggregator: what it is to write.
     pub blocks: RefCell<Vec<Block>>,
+    /// Extents that are to be written to the stage log with the frame, if this rank is the owner too.
+    pub deferred: RefCell<Option<Vec<(u64, Bytes)>>>,
     pub turn: Semaphore,
     extents: RefCell<Vec<Rc<Extent>>>,
     fenced: Cell<bool>,
@@ -113,6 +116,7 @@ impl Core {
             until,
             since: self.now(),
             blocks: RefCell::default(),
+            deferred: RefCell::default(),
             turn: Semaphore::new(1),
             extents: RefCell::default(),
             fenced: Cell::new(false),

@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use futures::future::{join, join_all};
+use futures::future::join;
 use rustix::io::Errno;
 
 use super::Core;
@@ -14,6 +14,7 @@ use super::message::{
     Assignment, Cut, Described, Digest, File, Leg, Merged, Reply, Request, Share, Standing, Window,
 };
 use super::plan::{self, Input, Limits};
+use super::shares;
 use crate::backing::Op;
 use crate::format::envelope::Enveloped;
 use crate::format::frame::Block;
@@ -86,20 +87,18 @@ impl Core {
         let plan = plan::merge(&inputs, limits, assignment.epoch, offset, assignment.wall_offset);
         let spans = inputs.iter().zip(&plan.taken).map(|(input, len)| (input.described.from, *len));
         let (spans, newest, left_out) = (spans.collect(), plan.newest, plan.left_out);
-        let Some(plans) = plan.shares(&inputs, 1, self.settings.stripe, self.settings.block).pop()
-        else {
+        if plan.runs.is_empty() {
             self.discard(hold);
             return Ok(Reply::Merged(Box::new(Merged { spans, newest, left_out, share: None })));
-        };
+        }
+        let (_, plans) = shares::divide(&plan, &inputs, &[self.me], self.grid()).remove(0);
         drop(inputs);
         let (blocks, entry) = join(
-            join_all(plans.iter().map(|plan| self.stage_block(hold, plan, Some(owner)))),
+            self.stage_blocks(hold, &plans, Some(owner)),
             self.stage_bytes(hold, 0, Entry::Batch(plan.batch).encode().into()),
         )
         .await;
-        let blocks = blocks.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let share = Some(Share { ticket: hold.ticket, blocks: blocks.clone(), entry: entry? });
-        hold.blocks.replace(blocks);
+        let share = Some(Share { ticket: hold.ticket, blocks: blocks?, entry: entry? });
         Ok(Reply::Merged(Box::new(Merged { spans, newest, left_out, share })))
     }
 

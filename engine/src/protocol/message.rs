@@ -265,6 +265,12 @@ pub struct BlockPlan {
     pub runs: Vec<(u32, u32)>,
 }
 
+impl BlockPlan {
+    pub fn len(&self) -> u64 {
+        self.sources.iter().map(|slice| u64::from(slice.len)).sum()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slice {
     pub holder: RankId,

@@ -36,6 +36,7 @@ pub mod planted;
 mod ranges;
 mod route;
 mod runtime;
+mod shares;
 mod stage;
 mod states;
 mod status;
@@ -248,6 +249,10 @@ impl Rank {
 impl Core {
     fn now(&self) -> Stamp {
         self.runtime.now()
+    }
+
+    fn grid(&self) -> shares::Grid {
+        shares::Grid { stripe: self.settings.stripe, block: self.settings.block }
     }
 
     fn spawn<F: Future<Output = ()> + 'static>(self: &Rc<Self>, task: impl FnOnce(Rc<Self>) -> F) {

@@ -1,10 +1,11 @@
-//! Plans an epoch: merges the members' records by time, and divides the result among aggregators.
+//! Plans an epoch: merges the members' records by time.
 
 use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::clock::Offset;
-use super::message::{BlockPlan, Described, Digest, Slice};
+use super::message::{Described, Digest};
 use crate::format::index::{Author, Batch, BatchBuilder, Origin};
 use crate::{Epoch, RankId, Stamp};
 
@@ -34,7 +35,7 @@ pub struct Limits {
 
 pub struct Plan {
     /// In file order: a position in the inputs, and how many of its bytes come next.
-    runs: Vec<(usize, u64)>,
+    pub runs: Vec<(usize, u64)>,
     /// How many bytes of each input are in the epoch.
     pub taken: Vec<u64>,
     /// The time of the newest record in the epoch, and of the oldest that a limit left out.
@@ -65,11 +66,13 @@ pub fn merge(
     let mut heads: BinaryHeap<_> = (0..inputs.len()).filter_map(|source| next(source, 0)).collect();
     let mut batch = BatchBuilder::new(epoch, offset);
     let (mut runs, mut taken) = (Vec::<(usize, u64)>::new(), vec![0; inputs.len()]);
-    let (mut origins, mut origin_of) = (Vec::new(), vec![None; inputs.len()]);
-    let (mut authors, mut numbers) = (Vec::new(), BTreeMap::new());
+    let (mut origins, mut authors, mut numbers) = (Vec::new(), Vec::new(), BTreeMap::new());
     let (mut newest, mut left_out) = (Stamp::MIN, horizon);
+    // For each input: the author of its last record, which is likely to be that of its next.
+    let mut recent: Vec<Option<(Author, u32)>> = vec![None; inputs.len()];
 
-    while let Some(Reverse((time, source, index))) = heads.pop() {
+    while let Some(mut head) = heads.peek_mut() {
+        let Reverse((time, source, index)) = *head;
         let full =
             batch.summary().len >= limits.bytes || batch.summary().records >= limits.records as u64;
         if full || horizon.is_some_and(|horizon| time > horizon) {
@@ -78,15 +81,19 @@ pub fn merge(
         }
         let Input { described, late_before, .. } = &inputs[source];
         let record = &described.records[index];
-        let origin = *origin_of[source].get_or_insert_with(|| {
+        let origin = recent[source].map(|(author, _)| author.origin).unwrap_or_else(|| {
             origins.push(Origin { rank: described.stream.rank, host: described.host.clone() });
             origins.len() as u32 - 1
         });
         let author = Author { origin, writer: record.writer, late: time < *late_before };
-        let number = *numbers.entry(author).or_insert_with(|| {
-            authors.push(author);
-            authors.len() as u32 - 1
-        });
+        let number = match recent[source] {
+            Some((last, number)) if last == author => number,
+            _ => *numbers.entry(author).or_insert_with(|| {
+                authors.push(author);
+                authors.len() as u32 - 1
+            }),
+        };
+        recent[source] = Some((author, number));
         batch.push(number, time.shifted(wall_offset).0, record.len, record.crc);
         match runs.last_mut().filter(|(last, _)| *last == source) {
             Some((_, len)) => *len += record.len,
@@ -94,83 +101,26 @@ pub fn merge(
         }
         taken[source] += record.len;
         newest = time;
-        heads.extend(next(source, index + 1));
+        match next(source, index + 1) {
+            Some(next) => *head = next,
+            None => drop(PeekMut::pop(head)),
+        }
     }
     Plan { runs, taken, newest, left_out, batch: batch.finish(origins, authors) }
 }
 
-impl Plan {
-    /// Splits the epoch at stripe boundaries into at most `count` shares, and those into blocks that
-    /// cross no multiple of `block_len`.
-    pub fn shares(
-        &self,
-        inputs: &[Input],
-        count: usize,
-        stripe: u64,
-        block_len: u64,
-    ) -> Vec<Vec<BlockPlan>> {
-        let summary = &self.batch.summary;
-        let first_stripe = summary.offset / stripe;
-        let stripes = (summary.offset + summary.len).div_ceil(stripe) - first_stripe;
-        let share_of = |offset: u64| {
-            ((offset / stripe - first_stripe) * stripes.min(count as u64) / stripes) as usize
-        };
-
-        let mut positions: Vec<u64> = inputs.iter().map(|input| input.described.from).collect();
-        let mut shares: Vec<Vec<BlockPlan>> = Vec::new();
-        // Where each input is in the `sources` of the block being planned.
-        let mut slots = BTreeMap::new();
-        let mut offset = summary.offset;
-        for &(source, mut left) in &self.runs {
-            while left > 0 {
-                let starts_share = share_of(offset) == shares.len();
-                if starts_share {
-                    shares.push(Vec::new());
-                }
-                let blocks = shares.last_mut().expect("the first offset starts a share");
-                if starts_share || offset.is_multiple_of(block_len) {
-                    blocks.push(BlockPlan { offset, sources: Vec::new(), runs: Vec::new() });
-                    slots.clear();
-                }
-                let block = blocks.last_mut().expect("a share starts with a block");
-                let len =
-                    left.min(block_len - offset % block_len).min(stripe - offset % stripe) as u32;
-                let slot = *slots.entry(source).or_insert_with(|| {
-                    let Input { holder, described, .. } = &inputs[source];
-                    block.sources.push(Slice {
-                        holder: *holder,
-                        stream: described.stream,
-                        from: positions[source],
-                        len: 0,
-                    });
-                    block.sources.len() as u32 - 1
-                });
-                block.sources[slot as usize].len += len;
-                match block.runs.last_mut().filter(|(last, _)| *last == slot) {
-                    Some((_, run)) => *run += len,
-                    None => block.runs.push((slot, len)),
-                }
-                positions[source] += u64::from(len);
-                offset += u64::from(len);
-                left -= u64::from(len);
-            }
-        }
-        shares
-    }
-}
-
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use crate::StreamId;
     use crate::format::Writer;
     use crate::journal::RecordInfo;
     use crate::protocol::message::Standing;
 
-    const NO_LIMIT: Limits = Limits { bytes: u64::MAX, records: usize::MAX };
+    pub const NO_LIMIT: Limits = Limits { bytes: u64::MAX, records: usize::MAX };
 
     /// A stream whose clock is `ahead`, with records at these true times and of these lengths.
-    fn input(rank: u128, ahead: i64, records: &[(i64, u64)], more: Option<i64>) -> Input {
+    pub fn input(rank: u128, ahead: i64, records: &[(i64, u64)], more: Option<i64>) -> Input {
         let record = |&(time, len): &(i64, u64)| RecordInfo {
             stamp: Stamp(time + ahead),
             len,
@@ -210,34 +160,5 @@ mod tests {
         let inputs = [input(1, 0, &[(1, 5)], Some(3)), input(2, 0, &[(2, 7), (4, 8)], None)];
         let plan = merge(&inputs, NO_LIMIT, Epoch(1), 0, 0);
         assert_eq!((plan.taken, plan.left_out), (vec![5, 7], Some(Stamp(3))));
-    }
-
-    #[test]
-    fn shares_start_on_stripes_and_cover_every_byte_once() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..500 {
-            let mut records =
-                || (0..rng.i64(1..9)).map(|time| (time * 3, rng.u64(1..200))).collect::<Vec<_>>();
-            let inputs = [input(1, 0, &records(), None), input(2, 0, &records(), None)];
-            let (start, count, stripe, block_len) =
-                (rng.u64(0..500), rng.usize(1..6), rng.u64(1..90), rng.u64(1..90));
-            let plan = merge(&inputs, NO_LIMIT, Epoch(1), start, 0);
-            let shares = plan.shares(&inputs, count, stripe, block_len);
-            assert!(shares.len() <= count);
-            assert!(shares[1..].iter().all(|share| share[0].offset % stripe == 0));
-            let (mut offset, mut positions) = (start, [1000, 1000]);
-            for block in shares.iter().flatten() {
-                assert_eq!(block.offset, offset);
-                for slice in &block.sources {
-                    let position = &mut positions[slice.holder.0 as usize - 1];
-                    assert_eq!(slice.from, *position);
-                    *position += u64::from(slice.len);
-                }
-                offset += block.runs.iter().map(|(_, len)| u64::from(*len)).sum::<u64>();
-                assert!(offset - block.offset <= block_len);
-            }
-            assert_eq!(positions.map(|position| position - 1000)[..], plan.taken);
-            assert_eq!(offset - start, plan.taken.iter().sum::<u64>());
-        }
     }
 }

@@ -28,16 +28,30 @@ impl Owner {
         writers.sort();
         writers.dedup();
         let mut frame = Frame { state, parent: old.rank, work, index, writers };
-        let entries: Bytes = entries.iter().flat_map(Entry::encode).collect();
+        let entries: Bytes = entries.iter().map(Entry::encode).collect::<Vec<_>>().concat().into();
         let index_at = frame.state.index_len;
         frame.state.index_len += entries.len() as u64;
 
-        let mut staged = self.stage_frame(&mut frame, index_at, &entries, false).await;
+        let own = shares.iter().filter(|(rank, _)| *rank == core.me);
+        let deferred = own.filter_map(|(_, ticket)| core.holds.get(*ticket)?.deferred.take());
+        let deferred: Vec<_> = deferred.flatten().collect();
+        let has_blocks = !deferred.is_empty();
+        let mut staged = self.stage_frame(&mut frame, (index_at, &entries), deferred, false).await;
         // The reserve is for frames that lead to free space, not for those that would only fill it.
         if staged.as_ref().is_err_and(Error::is_no_space) && shares.is_empty() {
-            staged = self.stage_frame(&mut frame, index_at, &entries, true).await;
+            staged = self.stage_frame(&mut frame, (index_at, &entries), Vec::new(), true).await;
         }
-        let (hold, at) = staged.inspect_err(|_| self.withdraw(&shares))?;
+        let (hold, at) = match staged {
+            Ok(staged) => staged,
+            Err(error) if has_blocks => return Err(self.abandon(&shares, error)),
+            Err(error) => {
+                self.withdraw(&shares);
+                return Err(error.into());
+            }
+        };
+        if !shares.is_empty() {
+            self.halvings.update(|count| count.saturating_sub(1));
+        }
 
         let state = &frame.state;
         let phase = match &frame.work {
@@ -58,12 +72,12 @@ impl Owner {
         Ok(())
     }
 
-    /// Syncs a frame, and its index entries, to the stage log. Gives the frame's hold and offset.
+    /// Syncs a frame, its index entries and `extents` to the stage log. Gives the frame's hold and offset.
     async fn stage_frame(
         &self,
         frame: &mut Frame,
-        index_at: u64,
-        entries: &Bytes,
+        (index_at, entries): (u64, &Bytes),
+        mut extents: Vec<(u64, Bytes)>,
         reserve: bool,
     ) -> Result<(Rc<Hold>, u64)> {
         let (core, epoch) = (&self.core, frame.state.epoch);
@@ -76,7 +90,6 @@ impl Owner {
             })
         };
         let staged = async {
-            let mut extents = Vec::new();
             if !entries.is_empty() {
                 let extent = allocate(Zone::Data, entries.len()).await?;
                 frame.index = Some(core.block(index_at, entries, &extent));

@@ -85,7 +85,6 @@ impl Owner {
             return Err(self.abandon(&staged, error));
         }
         self.setbacks.borrow_mut().in_a_row = 0;
-        self.halvings.update(|count| count.saturating_sub(1));
         self.withdraw(&staged[proposal.shares.len()..]);
         let left_out = outcome.left_out.or(horizon);
         if proposal.shares.is_empty() {

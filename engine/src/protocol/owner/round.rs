@@ -16,6 +16,7 @@ use crate::format::listing::Item;
 use crate::protocol::calls::{is_silence, unexpected};
 use crate::protocol::message::{Answer, Ask, BlockPlan, Reply, Request, Standing, Terms, Ticket};
 use crate::protocol::plan::{self, Input, Limits, Plan};
+use crate::protocol::shares;
 use crate::protocol::states::missing_is_damage;
 use crate::{Error, RankId, Result, Stamp};
 
@@ -288,8 +289,8 @@ impl Owner {
         proposal.account(&inputs, &plan.taken, plan.left_out);
 
         let aggregators = self.aggregators(&inputs, &plan);
-        let shares = plan.shares(&inputs, aggregators.len(), settings.stripe, settings.block);
-        let blocks = self.stage_shares(aggregators.into_iter().zip(shares), &mut proposal).await?;
+        let shares = shares::divide(&plan, &inputs, &aggregators, core.grid());
+        let blocks = self.stage_shares(shares.into_iter(), &mut proposal).await?;
         self.newest.update(|newest| newest.max(plan.newest));
         proposal.state.len += plan.batch.summary.len;
         proposal.state.indexed = true;
@@ -339,7 +340,7 @@ impl Owner {
             failure = failure.filter(Error::is_no_space).or(Some(error));
         }
         let Some(error) = failure else {
-            self.halvings.update(|count| count.saturating_sub(1));
+            staged.sort_by_key(|block| block.offset);
             return Ok(staged);
         };
         self.alone.set(true);

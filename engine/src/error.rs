@@ -65,6 +65,7 @@ pub trait Context<T> {
 }
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    #[inline]
     fn context<D: Display>(self, doing: impl FnOnce() -> D) -> Result<T> {
         self.map_err(|cause| {
             let cause = cause.into();

@@ -1,6 +1,11 @@
 //! A step for each epoch, of local arrays with a block for each rank. A rank keeps to one data file.
 
 use std::fs::File;
+use std::ops::Range;
+use std::sync::mpsc::{self, SyncSender};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 
 use super::indices::Indices;
 use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
@@ -9,8 +14,11 @@ use super::rows::{Census, NO_BOUNDS, Row, put_column, widen};
 use crate::Result;
 use crate::history::{Contents, History};
 
-/// An epoch with more rows becomes several steps. Real epochs have fewer.
+/// An epoch with more rows becomes several steps. Only the largest that mergers make have more.
 const MAX_ROWS: usize = 1 << 19;
+
+/// The rows that are worth handing from one thread to the other.
+const PARCEL_ROWS: usize = 1 << 14;
 
 /// An epoch's bytes are sorted by rank in memory if there are at most this many.
 const MAX_HELD: u64 = 32 << 20;
@@ -26,6 +34,11 @@ struct Steps<'a> {
     attributes: &'a [Attribute],
     progress: &'a dyn Fn(u64),
     written: u32,
+}
+
+struct Step {
+    bytes: Range<u64>,
+    /// By rank.
     rows: Vec<Row>,
 }
 
@@ -41,34 +54,58 @@ pub fn write(
     let capacity = (BUFFERS / files.len()).min(1 << 20);
     let sinks = files.iter().map(|file| Sink::new(file, 0, capacity)).collect();
     let contents = history.contents();
-    let mut steps =
-        Steps { contents, sinks, indices, attributes, progress, written: 0, rows: Vec::new() };
-    let mut current = None;
-    census.walk(history, |row, epoch| {
-        // Bytes of no epoch stay with the epoch before them, or at the start with the first.
-        let next_epoch = epoch.zip(current).is_some_and(|(epoch, current)| epoch != current);
-        if next_epoch || steps.rows.len() == MAX_ROWS {
-            steps.write_step()?;
-        }
-        current = epoch.or(current);
-        steps.rows.push(row);
-        Ok(())
+    let mut steps = Steps { contents, sinks, indices, attributes, progress, written: 0 };
+    if let [only] = files {
+        // Only a hint, which makes the writes cheaper where the filesystem takes it.
+        let _ = fallocate(only, FallocateFlags::KEEP_SIZE, 0, census.len);
+    }
+    std::thread::scope(|scope| {
+        let (sender, parcels) = mpsc::sync_channel(0);
+        let sorting = scope.spawn(move || sort_steps(history, census, &sender));
+        let written = parcels.into_iter().flatten().try_for_each(|step| steps.write_step(&step));
+        written.and(sorting.join().expect("a walk does not panic"))
     })?;
-    steps.write_step()?;
     steps.sinks.iter_mut().try_for_each(Sink::flush)?;
     Ok(steps.sinks[0].offset())
 }
 
+/// Reads the index while another thread writes, and sends it the steps some at a time.
+fn sort_steps(history: &History, census: &Census, sender: &SyncSender<Vec<Step>>) -> Result<()> {
+    let (mut parcel, mut parcelled) = (Vec::new(), 0);
+    let mut end_step = |rows: &mut Vec<Row>, is_last: bool| {
+        if let (Some(first), Some(last)) = (rows.first(), rows.last()) {
+            let bytes = first.bytes().start..last.bytes().end;
+            let mut rows = std::mem::replace(rows, Vec::with_capacity(rows.len().min(PARCEL_ROWS)));
+            rows.sort_by_key(Row::rank);
+            parcelled += rows.len();
+            parcel.push(Step { bytes, rows });
+        }
+        if is_last || parcelled >= PARCEL_ROWS {
+            parcelled = 0;
+            // The writer has failed, and has an error of its own to give.
+            sender.send(std::mem::take(&mut parcel)).map_err(|_| Errno::PIPE)?;
+        }
+        Result::<()>::Ok(())
+    };
+    let (mut rows, mut current) = (Vec::new(), None);
+    census.walk(history, |row, epoch| {
+        // Bytes of no epoch stay with the epoch before them, or at the start with the first.
+        let next_epoch = epoch.zip(current).is_some_and(|(epoch, current)| epoch != current);
+        if next_epoch || rows.len() == MAX_ROWS {
+            end_step(&mut rows, false)?;
+        }
+        current = epoch.or(current);
+        rows.push(row);
+        Ok(())
+    })?;
+    end_step(&mut rows, true)
+}
+
 impl Steps<'_> {
-    fn write_step(&mut self) -> Result<()> {
-        let (Some(first), Some(last)) = (self.rows.first(), self.rows.last()) else {
-            return Ok(());
-        };
-        let bytes = first.bytes().start..last.bytes().end;
+    fn write_step(&mut self, Step { bytes, rows }: &Step) -> Result<()> {
         self.contents.expect_jumps(bytes.clone(), MAX_HELD)?;
         self.written += 1;
-        self.rows.sort_by_key(Row::rank);
-        for rows in self.rows.chunk_by(|a, b| a.rank() == b.rank()) {
+        for rows in rows.chunk_by(|a, b| a.rank() == b.rank()) {
             let (rank, blocks) = (rows[0].rank(), blocks_of(rows));
             let subfile = rank % self.sinks.len() as u32;
             let attributes = std::mem::take(&mut self.attributes);
@@ -81,7 +118,6 @@ impl Steps<'_> {
                     .try_for_each(|row| self.contents.read(row.bytes(), |piece| sink.put(piece)))
             })?;
         }
-        self.rows.clear();
         (self.progress)(bytes.end - bytes.start);
         Ok(())
     }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Writer;
 use super::envelope::{Enveloped, too_new};
+use super::fields::{Fields, put_number};
 use super::frame::State;
 use crate::{Epoch, Error, RankId, Result};
 
@@ -34,26 +35,19 @@ impl Enveloped for Entry {
 /// An entry, of which a batch is left packed: an index can have millions.
 pub(crate) enum Skimmed<'a> {
     /// With the rest of its body, for [`Batch::unpack`].
-    Batch(Summary, &'a [u8]),
+    Batch(Summary, Fields<'a>),
     Other(Box<Entry>),
-}
-
-/// Takes the next field off a body.
-#[inline]
-fn field<'a, T: Deserialize<'a>>(body: &mut &'a [u8]) -> Result<T> {
-    let (value, rest) = postcard::take_from_bytes(body).map_err(|_| too_new(Entry::NAME))?;
-    *body = rest;
-    Ok(value)
 }
 
 impl Entry {
     #[inline]
-    pub(crate) fn skim(mut body: &[u8]) -> Result<Skimmed<'_>> {
+    pub(crate) fn skim(body: &[u8]) -> Result<Skimmed<'_>> {
         const BATCH: &[u8] = &[0];
-        Ok(match body.strip_prefix(BATCH) {
-            Some(mut rest) => Skimmed::Batch(field(&mut rest)?, rest),
-            None => Skimmed::Other(field(&mut body)?),
-        })
+        let skimmed = match body.strip_prefix(BATCH).map(Fields) {
+            Some(mut rest) => Summary::read(&mut rest).map(|summary| Skimmed::Batch(summary, rest)),
+            None => postcard::from_bytes(body).ok().map(Skimmed::Other),
+        };
+        skimmed.ok_or_else(|| too_new(Self::NAME))
     }
 }
 
@@ -103,59 +97,77 @@ pub struct Record {
     pub crc: u32,
 }
 
-#[derive(Deserialize)]
-struct Packed {
-    author: u32,
-    since_previous: u64,
-    len: u64,
-    #[serde(with = "postcard::fixint::le")]
-    crc: u32,
+impl Summary {
+    #[inline]
+    fn read(fields: &mut Fields<'_>) -> Option<Self> {
+        Some(Self {
+            epoch: Epoch(fields.number()?),
+            offset: fields.number()?,
+            len: fields.number()?,
+            records: fields.number()?,
+            first_time: fields.signed()?,
+            last_time: fields.signed()?,
+        })
+    }
 }
 
 impl Batch {
     /// Becomes a skimmed batch, in the memory that this one has.
-    pub(crate) fn unpack(&mut self, summary: Summary, mut rest: &[u8]) -> Result<()> {
+    pub(crate) fn unpack(&mut self, summary: Summary, rest: Fields<'_>) -> Result<()> {
         self.summary = summary;
-        let origins = field(&mut rest)?;
+        self.read(rest).ok_or_else(|| too_new(Entry::NAME))
+    }
+
+    fn read(&mut self, mut fields: Fields<'_>) -> Option<()> {
+        let origins = fields.number()?;
         self.origins.truncate(origins);
         for place in 0..origins {
-            let (rank, host): (RankId, &str) = field(&mut rest)?;
-            match self.origins.get_mut(place) {
-                Some(origin) => {
-                    origin.rank = rank;
-                    host.clone_into(&mut origin.host);
-                }
-                None => self.origins.push(Origin { rank, host: host.into() }),
+            let (rank, host) = (RankId(u128::from_le_bytes(fields.array()?)), fields.bytes()?);
+            if place == self.origins.len() {
+                self.origins.push(Origin { rank, host: String::new() });
+            }
+            let origin = &mut self.origins[place];
+            origin.rank = rank;
+            if origin.host.as_bytes() != host {
+                str::from_utf8(host).ok()?.clone_into(&mut origin.host);
             }
         }
         self.authors.clear();
-        for _ in 0..field::<usize>(&mut rest)? {
-            self.authors.push(field(&mut rest)?);
+        for _ in 0..fields.number::<usize>()? {
+            let (origin, pid) = (fields.number()?, fields.number()?);
+            let task = if fields.flag()? { Some(fields.number()?) } else { None };
+            self.authors.push(Author {
+                origin,
+                writer: Writer { pid, task },
+                late: fields.flag()?,
+            });
         }
         self.packed.clear();
-        self.packed.extend_from_slice(field(&mut rest)?);
-        Ok(())
+        self.packed.extend_from_slice(fields.bytes()?);
+        Some(())
     }
 
     /// The records in file order. A batch whose parts disagree yields an error, and ends there.
     pub fn records(&self) -> impl Iterator<Item = Result<Record>> + '_ {
-        let mut rest = &self.packed[..];
+        let mut rest = Fields(&self.packed);
         let (mut time, mut offset) = (self.summary.first_time, self.summary.offset);
         std::iter::from_fn(move || {
-            if rest.is_empty() {
+            if rest.0.is_empty() {
                 return None;
             }
-            let record = postcard::take_from_bytes::<Packed>(std::mem::take(&mut rest))
-                .ok()
-                .and_then(|(Packed { author, since_previous, len, crc }, after)| {
-                    self.origins.get(self.authors.get(author as usize)?.origin as usize)?;
-                    time = time.checked_add_unsigned(since_previous)?;
-                    let record = Record { author, time, offset, len, crc };
-                    offset = offset.checked_add(len)?;
-                    rest = after;
-                    Some(record)
-                });
-            Some(record.ok_or_else(|| Error::damaged("an index entry has a malformed record")))
+            let mut read = || {
+                let author: u32 = rest.number()?;
+                self.origins.get(self.authors.get(author as usize)?.origin as usize)?;
+                time = time.checked_add_unsigned(rest.number()?)?;
+                let (len, crc) = (rest.number()?, u32::from_le_bytes(rest.array()?));
+                let record = Record { author, time, offset, len, crc };
+                offset = offset.checked_add(len)?;
+                Some(record)
+            };
+            Some(read().ok_or_else(|| {
+                rest = Fields(&[]);
+                Error::damaged("an index entry has a malformed record")
+            }))
         })
     }
 }
@@ -183,13 +195,8 @@ impl BatchBuilder {
             (summary.first_time, summary.last_time) = (time, time);
         }
         let time = time.max(summary.last_time);
-        // A `Packed`, as postcard would write it, which calls `memcpy` for each field.
-        for mut number in [author.into(), time.abs_diff(summary.last_time), len] {
-            while number >= 0x80 {
-                self.packed.push(number as u8 | 0x80);
-                number >>= 7;
-            }
-            self.packed.push(number as u8);
+        for number in [author.into(), time.abs_diff(summary.last_time), len] {
+            put_number(&mut self.packed, number);
         }
         self.packed.extend_from_slice(&crc.to_le_bytes());
         summary.last_time = time;

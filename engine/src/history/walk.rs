@@ -232,7 +232,7 @@ impl<V: Visitor> Walker<'_, V> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit(&mut self, bytes: Range<u64>, source: Source<'_>) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());

@@ -115,7 +115,7 @@ impl Core {
             for (plan, bytes) in
                 group.iter().zip(gathered.into_iter().collect::<Result<Vec<_>, _>>()?)
             {
-                let block = self.place(hold, plan.offset, &bytes).await;
+                let block = self.reserve(hold, plan.offset, &bytes).await;
                 extents.push((block.staged_at, bytes));
                 blocks.push(block);
             }
@@ -150,7 +150,7 @@ impl Core {
     }
 
     /// Finds room in the stage log for bytes that are bound for `offset`.
-    async fn place(&self, hold: &Hold, offset: u64, bytes: &Bytes) -> Block {
+    async fn reserve(&self, hold: &Hold, offset: u64, bytes: &Bytes) -> Block {
         let extent =
             self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
         let block = self.block(offset, bytes, &extent);
@@ -164,7 +164,7 @@ impl Core {
         offset: u64,
         bytes: Bytes,
     ) -> Result<Block> {
-        let block = self.place(hold, offset, &bytes).await;
+        let block = self.reserve(hold, offset, &bytes).await;
         self.write_stage(vec![(block.staged_at, bytes)]).await?;
         Ok(block)
     }

@@ -196,7 +196,8 @@ impl Ledger {
                 assert!(asked, "bytes moved: {path} shrank from {} to {len}", file.shown.len());
                 file.records.retain(|(offset, _)| *offset < len);
             }
-            for (offset, (old, new)) in file.shown.iter().zip(visible).enumerate() {
+            let suspect = if visible.starts_with(&file.shown) { &[] } else { &file.shown[..] };
+            for (offset, (old, new)) in suspect.iter().zip(visible).enumerate() {
                 let kept = old == new || file.is_doing(Change::Overwrite(offset, *new));
                 assert!(kept, "bytes moved: byte {offset} of {path} changed from {old} to {new}");
             }

@@ -154,7 +154,7 @@ pub fn commands(effort: Effort, per_epoch: usize) -> Table {
         memory("memory of `export`", &export),
     ];
     if with_steps {
-        figures.push(speed("speed of `export --steps` / `cp`", 3, Target::None));
+        figures.push(speed("speed of `export --steps` / `cp`", 3, Target::AtLeast(0.5)));
         figures.push(memory("memory of `export --steps`", &steps));
     }
     let job = format!("{records} records of {RECORD_LEN} B in {epochs} epochs, in the page cache.");

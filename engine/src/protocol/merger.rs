@@ -26,8 +26,9 @@ use crate::{Error, FileKey, RankId, Result};
 impl Core {
     /// Answers a cut with a digest in place of each stream's records.
     pub(super) async fn serve_survey(self: &Rc<Self>, cut: Cut) -> Reply {
-        let until = cut.until;
+        let (until, key) = (cut.until, cut.file.key);
         let (origins, quiet) = self.answer_cut(cut).await;
+        self.members_of(key).iter().for_each(|member| member.branch.crowded.set(true));
         let digested = |mut described: Described| {
             let records = std::mem::take(&mut described.records);
             let digest = Digest {

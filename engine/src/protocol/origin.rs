@@ -44,6 +44,7 @@ impl Core {
         };
         let Some(member) = member.filter(live) else { return Ok(described) };
         member.branch.cuts.update(|count| count + 1);
+        member.branch.crowded.set(false);
         if cut.terms.hurry && self.journal.retire(stream) {
             member.changed.raise();
             return Ok(described);

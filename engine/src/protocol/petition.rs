@@ -23,6 +23,8 @@ pub struct Branch {
     pub relay: Cell<Option<RankId>>,
     /// Counts the cuts that have reached the member.
     pub cuts: Cell<u64>,
+    /// Whether the last of them was a survey, which shows that the file has many members.
+    pub crowded: Cell<bool>,
     /// For each request that is on its way up: the petitions that came too late for it.
     waiting: RefCell<Vec<(Ask, Petitioners)>>,
 }

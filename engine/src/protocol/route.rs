@@ -16,6 +16,7 @@ use crate::{Error, RankId, Result};
 const MAX_ATTEMPTS: u32 = 100;
 /// How often the rank that the head names may refuse before the file is taken from it.
 const MAX_REFUSALS: u32 = 6;
+const LARGEST_CROWD: u64 = 1 << 16;
 const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 impl Core {
@@ -36,7 +37,7 @@ impl Core {
         anchor: Option<&Anchor>,
     ) -> Result<bool> {
         let mut guess = self.likely_owner(file);
-        let (mut last_head, mut refusals) = (None, 0);
+        let (mut last_head, mut waited_at, mut refusals) = (None, None, 0);
         for attempt in 0..MAX_ATTEMPTS {
             let owner = match guess.take() {
                 Some(rank) => Some(rank),
@@ -52,6 +53,13 @@ impl Core {
                 }
             };
             let remote = owner.filter(|rank| *rank != self.me && refusals < MAX_REFUSALS);
+            let vacant = remote.is_none() && owner != Some(self.me);
+            if vacant
+                && std::mem::replace(&mut waited_at, last_head) != last_head
+                && self.stand_back(file).await
+            {
+                continue;
+            }
             let mut answer = None;
             if let Some(rank) = remote {
                 answer = self.ask_rank(rank, file, &job).await?;
@@ -87,6 +95,18 @@ impl Core {
             self.runtime.jitter(pause.min(MAX_PAUSE)).await;
         }
         Err(Error::new(Errno::BUSY, "other ranks keep taking the file over"))
+    }
+
+    /// Keeps a crowd from taking a file over all at once, each with a cut of all the rest. Short waits
+    /// are exponentially rare, so that the first to end has few rivals in a crowd of any size.
+    async fn stand_back(&self, file: File) -> bool {
+        let crowded = self.members_of(file.key).iter().any(|member| member.branch.crowded.get());
+        if crowded {
+            let lot = 1 + self.runtime.random() % LARGEST_CROWD;
+            let share = (lot as f64).log(LARGEST_CROWD as f64);
+            self.runtime.sleep(self.settings.deadline.mul_f64(share / 4.0)).await;
+        }
+        crowded
     }
 
     pub(super) fn likely_owner(&self, file: File) -> Option<RankId> {

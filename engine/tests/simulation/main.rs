@@ -23,11 +23,12 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use plaitfs_engine::protocol::Tree;
 use plaitfs_engine::protocol::planted::{Bug, plant};
 
 use crate::client::Cache;
 use crate::run::{run, run_story};
-use crate::scenario::Scenario;
+use crate::scenario::{Climate, Scenario};
 use crate::world::MILLI;
 
 const DEFAULT_SEEDS: u64 = 2000;
@@ -127,7 +128,13 @@ fn replaying_a_journal_from_its_start_is_caught() {
 
 #[test]
 fn leaving_out_the_ranks_behind_a_dead_relay_is_caught() {
-    assert_bug_caught(Bug::TrustRelays, &["is late"]);
+    plant(Some(Bug::TrustRelays));
+    assert_caught(&["is late"], |scenario| {
+        scenario.calm();
+        (scenario.climate, scenario.rates.suspend) = (Climate::OneLoss, 0.003);
+        (scenario.nodes, scenario.tree) = (5, Tree { threshold: 0, fanout: 1 });
+    });
+    plant(None);
 }
 
 #[test]

@@ -55,8 +55,9 @@ impl Traffic {
 
 #[derive(Debug)]
 struct Report {
-    /// For each rank, on average.
+    /// These two are for each rank, on average.
     joining: Traffic,
+    leaving: Traffic,
     /// These two are for each epoch. The busiest is the greatest of each count, whoever has it.
     owner: Traffic,
     busiest: Traffic,
@@ -72,6 +73,11 @@ fn meters(world: &mut World) -> Vec<(Traffic, u64)> {
     daemons.map(|d| (d.traffic, d.rank.as_ref().unwrap().status().counters.epochs)).collect()
 }
 
+fn average(world: &mut World) -> Traffic {
+    let sum = world.daemons.iter().fold(Traffic::default(), |sum, d| sum.each(d.traffic, u64::add));
+    sum.per(world.daemons.len() as u64)
+}
+
 async fn story(sim: Sim, burst: usize) -> Report {
     let nodes = sim.world().scenario.nodes;
     let mounts: Vec<_> = (0..nodes).map(|node| Mount::launch(&sim, node)).collect();
@@ -83,8 +89,7 @@ async fn story(sim: Sim, burst: usize) -> Report {
         Ok((mount, open, stream))
     }));
     let handles = handles.await.into_iter().collect::<Alive<Vec<_>>>().unwrap();
-    let joined = sim.with(meters).into_iter().map(|(traffic, _)| traffic);
-    let joining = joined.fold(Traffic::default(), |sum, one| sum.each(one, u64::add));
+    let joining = sim.with(average);
 
     let end = sim.now() + WARM_UP + MEASURED;
     let writers = join_all(handles.iter().map(async |(mount, open, stream)| {
@@ -108,17 +113,23 @@ async fn story(sim: Sim, burst: usize) -> Report {
     synced.into_iter().collect::<Alive<Vec<_>>>().unwrap();
     let records = sim.world().ledger.records.len();
     assert_eq!(sim.world().ledger.files[0].records.len(), records, "a sync left records out");
+    let (owner, epochs) = *measured.iter().max_by_key(|(_, epochs)| *epochs).unwrap();
+    let busiest = measured.iter().fold(owner, |most, (one, _)| most.each(*one, u64::max));
+    let (owner, busiest) = (owner.per(epochs), busiest.per(epochs));
+    println!("{}", joining.row(nodes, "starting and joining, each rank"));
+    println!("{}", owner.row(nodes, "owner, each epoch"));
+    println!("{}", busiest.row(nodes, "busiest rank, each epoch"));
+
+    let before = sim.with(average);
     join_all(mounts.iter().map(Mount::stop)).await.into_iter().collect::<Alive>().unwrap();
+    let leaving = sim.with(average).each(before, u64::sub);
     sim.with(|world| {
         world.audit_records();
         world.audit_leavings();
     });
 
-    let (owner, epochs) = *measured.iter().max_by_key(|(_, epochs)| *epochs).unwrap();
-    let busiest = measured.iter().fold(owner, |most, (one, _)| most.each(*one, u64::max));
-    let (owner, busiest) = (owner.per(epochs), busiest.per(epochs));
     let clock_error = sim.world().ledger.clock_error;
-    Report { joining: joining.per(nodes as u64), owner, busiest, epochs, records, clock_error }
+    Report { joining, leaving, owner, busiest, epochs, records, clock_error }
 }
 
 /// Runs the shipped settings, with `burst` records from each rank in each period.
@@ -148,14 +159,13 @@ fn the_owners_messages_stay_flat_as_ranks_are_added() {
     println!("\n| Ranks | Simulated | Messages | Bytes | Backing operations | Bytes written |");
     let mut first = None;
     for ranks in sizes.split(',').map(size) {
-        let Report { joining, owner, busiest, epochs, records, .. } = simulate(ranks, 1, |_| ());
-        println!("{}", owner.row(ranks, "owner, each epoch"));
-        println!("{}", busiest.row(ranks, "busiest rank, each epoch"));
-        println!("{}", joining.row(ranks, "starting and joining, each rank"));
+        let Report { joining, leaving, owner, epochs, records, .. } = simulate(ranks, 1, |_| ());
+        println!("{}", leaving.row(ranks, "leaving, each rank"));
         println!("{ranks} ranks: {epochs} epochs measured, {records} records checked");
         let (least_joining, least) = *first.get_or_insert((joining, owner));
         assert!(owner.messages < 2 * least.messages, "{owner:?} against {least:?}");
         assert!(owner.operations < 2 * least.operations, "{owner:?} against {least:?}");
+        assert!(leaving.messages < least_joining.messages, "{leaving:?}, {least_joining:?}");
         assert!(joining.messages < 4 * least_joining.messages, "{joining:?}, {least_joining:?}");
     }
 }

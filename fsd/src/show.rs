@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use plaitfs_engine::Result;
 use serde::Serialize;
 
-use crate::cli::{invalid, print};
-use crate::control::{self, Request, Response};
+use crate::cli::print;
+use crate::control;
 use crate::locate;
 use crate::report::RankReport;
 use crate::survey::{self, Health, Survey};
@@ -20,11 +20,10 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 pub fn status(path: &Path, json: bool, watch: bool) -> Result<()> {
     loop {
         let text = match locate::mount_info(path)? {
-            Some(info) => match control::call(&info, &Request::Status)? {
-                Response::Status(report) if json => to_json(&report)?,
-                Response::Status(report) => describe_rank(&report),
-                Response::Done => return Err(invalid("the daemon sent no status")),
-            },
+            Some(info) => {
+                let report = control::status(&info)?;
+                if json { to_json(&report)? } else { describe_rank(&report) }
+            }
             None => {
                 let survey = survey::survey(&locate::backing_of(path)?.backing)?;
                 if json { to_json(&survey)? } else { describe_backing(&survey) }

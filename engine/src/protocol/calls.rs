@@ -177,7 +177,7 @@ impl Core {
             let response = self.calls.borrow_mut().pending.get_mut(&key)?.response.take();
             silent = if self.peer(to, |peer| peer.responses) == responses { silent + 1 } else { 0 };
             let doubted = wait == Wait::Brief || self.peer(to, |peer| peer.doubted);
-            unknown += u32::from(matches!(response, Some(Body::Unknown)) && request.needs_tree());
+            unknown += u32::from(matches!(response, Some(Body::Unknown)) && request.is_recent());
             let enough = if doubted { POLLS_IF_DOUBTED } else { POLLS_PER_DEADLINE };
             match response {
                 Some(Body::Reply { reply, .. }) => return Some(reply),

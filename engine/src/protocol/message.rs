@@ -111,6 +111,15 @@ impl Request {
         )
     }
 
+    /// Whether a rank of the first release would fail to decode it.
+    pub fn is_recent(&self) -> bool {
+        let sharing = matches!(
+            self,
+            Self::Round(_) | Self::Stripe { .. } | Self::Ask(_, Ask::Barrier(Purpose::Dismiss))
+        );
+        sharing || self.needs_tree()
+    }
+
     /// The times that each relay must put on the next one's clock.
     pub fn times(&mut self) -> Vec<&mut Stamp> {
         match self {

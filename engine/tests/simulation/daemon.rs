@@ -190,7 +190,13 @@ impl Mount {
         let shielded =
             world.scenario.climate != Climate::Stormy && world.ledger.victim != Some(self.node);
         if shielded && is_sync {
-            assert!(world.now - started < 5 * SECOND, "a sync on node {} took over 5 s", self.node);
+            // Finding out that a rank has an older release costs deadlines of its own.
+            let limit = if world.scenario.dated.is_some() { 10 } else { 5 };
+            assert!(
+                world.now - started < limit * SECOND,
+                "a sync on node {} took over {limit} s",
+                self.node
+            );
         }
         if let Err(error) = &result {
             let recovered = world.ledger.recovered_at.is_some_and(|at| at <= started);

@@ -21,7 +21,12 @@ pub fn plait() -> PathBuf {
             if path.ends_with("deps") {
                 path.pop();
             }
-            path
+            // A documentation test is built in a temporary directory.
+            if path.join("plait").exists() {
+                path
+            } else {
+                Path::new(env!("OUT_DIR")).ancestors().nth(3).unwrap().into()
+            }
         });
     let plait = std::path::absolute(directory.join("plait")).unwrap();
     assert!(plait.exists(), "{} is missing; run `cargo build --workspace`", plait.display());

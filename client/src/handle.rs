@@ -11,11 +11,9 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::fs::OFlags;
 
-use crate::wire::{self, CHUNK, Call, Span};
+use crate::wire::{self, CHUNK, Call, MOUNT_XATTR, Span};
 use crate::{Amount, Error, Group, Mode, Result, Share, View};
 
-/// Every file on a mount has this attribute.
-const MOUNT_XATTR: &str = "system.plait.mount";
 pub const COPY_LEN: u64 = 1 << 20;
 const LINE_SEARCH: usize = 16 << 10;
 

@@ -19,6 +19,9 @@ pub const MAX_INLINE: usize = 12_000;
 type Buffer = [u8; LEN + MAX_INLINE];
 pub const OPCODE: Opcode = opcode::read_write::<Buffer>(b'P', 0xa1);
 
+/// Every file on a mount has this attribute.
+pub const MOUNT_XATTR: &str = "system.plait.mount";
+
 /// The most that may be written to a part between two [`Call::Stage`].
 pub const CHUNK: usize = 4 << 20;
 

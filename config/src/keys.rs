@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::value::Value;
-use crate::{Config, Flags, MAX_RAILS, format_size};
+use crate::{Config, Flags, MAX_RAILS, SMALLEST_JOURNAL, format_size};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -81,7 +81,7 @@ pub(crate) const KEYS: &[Key] = &[
         name: "journal.max_size",
         flag: ("--journal-max-size", |f| Value::of(&f.journal_max_size)),
         is_path: false,
-        set: |c, v| v.size(8 * MIB..=64 * TIB).map(|size| c.journal.max_size = size),
+        set: |c, v| v.size(SMALLEST_JOURNAL..=64 * TIB).map(|size| c.journal.max_size = size),
         get: |c| Some(format_size(c.journal.max_size).into()),
     },
     Key {

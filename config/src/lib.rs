@@ -27,6 +27,9 @@ pub use units::{format_size, parse_duration, parse_size};
 /// The most rails that a rank may name.
 pub const MAX_RAILS: usize = 8;
 
+/// The least that `journal.max_size` may be.
+pub const SMALLEST_JOURNAL: u64 = 8 << 20;
+
 /// Every setting, validated.
 #[derive(Clone, Debug)]
 pub struct Config {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::cli::invalid;
 
 /// Every file on a mount has this attribute, unlisted, with a [`MountInfo`] as its value.
-pub const MOUNT_XATTR: &str = "system.plait.mount";
+pub const MOUNT_XATTR: &str = plaitfs_client::wire::MOUNT_XATTR;
 
 /// A daemon answers for the attribute at once, unless it is suspended or its backing hangs.
 const ANSWER_TIME: Duration = Duration::from_secs(20);

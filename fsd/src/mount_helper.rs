@@ -4,19 +4,17 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::time::Duration;
 
 use clap::{Args, Parser};
 use plaitfs_config::Flags;
 use plaitfs_engine::{Context, Result};
 
 use crate::cli::{self, invalid};
-use crate::control::{Connection, Request};
+use crate::control::{Connection, MERGE_TIME, Request};
 use crate::locate;
 
 /// mount(8)'s status for a failure to mount or unmount.
 const FAILED: u8 = 32;
-const MERGE_TIME: Duration = Duration::from_secs(600);
 /// Options that are for mount(8) or systemd, or that ask for no more than a mount does anyway. It passes
 /// `dev` and `suid` for `defaults`; like any FUSE mount, ours allows neither.
 const IGNORED: [&str; 17] = [

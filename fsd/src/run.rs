@@ -11,7 +11,7 @@ use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
 
 use crate::cli::{self, Mount, invalid};
-use crate::control::{Connection, Request};
+use crate::control::{Connection, MERGE_TIME, Request};
 use crate::launch;
 use crate::locate::{self, MountInfo};
 use crate::places::Places;
@@ -20,7 +20,6 @@ use crate::signals::forwarding_signals;
 /// The status for a failure to mount or merge, which a command's own is unlikely to be. `env` uses it too.
 pub const FAILED: u8 = 125;
 
-const MERGE_TIME: Duration = Duration::from_secs(600);
 /// Tries, a tenth of a second apart, at a daemon that may or may not be leaving.
 const MAX_DOUBTS: u32 = 30;
 const JOB: &str = "SLURM_JOB_ID";

@@ -12,7 +12,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Rank, mounts, patience};
+use crate::{Rank, mounts, patience, programs};
 
 /// Tests take turns. A child inherits every open file of this process until it has started, and a
 /// new mount namespace every mount, so one test could keep another's mount busy.
@@ -109,6 +109,13 @@ impl Cluster {
     /// A command that reads the cluster's configuration and ends with the cluster.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         command_in(&self.root, program)
+    }
+
+    /// Open MPI's launcher, with many ranks on one small machine, over loopback and shared memory only.
+    pub fn mpirun(&self) -> Command {
+        let mut mpirun = self.command(programs::open_mpi("mpirun"));
+        mpirun.args(programs::MPIRUN_OPTIONS.split(' '));
+        mpirun
     }
 
     #[track_caller]

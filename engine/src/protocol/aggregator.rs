@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use super::calls::{is_silence, unexpected};
 use super::holds::Hold;
 use super::message::{BlockPlan, File, Leg, Reply, Request, Slice, Ticket};
-use super::stage::Zone;
 use super::{Core, MAX_BLOCK};
 use crate::backing::Op;
 use crate::format::frame::{Block, Pin};
@@ -149,11 +148,8 @@ impl Core {
         Ok(bytes)
     }
 
-    /// Finds room in the stage log for bytes that are bound for `offset`.
     async fn reserve(&self, hold: &Hold, offset: u64, bytes: &Bytes) -> Block {
-        let extent =
-            self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
-        let block = self.block(offset, bytes, &extent);
+        let (block, extent) = self.allocate_block(offset, bytes).await;
         hold.keep(extent);
         block
     }

@@ -42,9 +42,7 @@ impl Core {
             let owner = match guess.take() {
                 Some(rank) => Some(rank),
                 None => {
-                    let Some(head) =
-                        self.listing(file.key).await?.head().filter(|head| head.id == file.id)
-                    else {
+                    let Some(head) = self.head_of(file).await? else {
                         self.take_gone(file, false);
                         return Ok(false);
                     };

@@ -143,6 +143,13 @@ impl Core {
         Ok(())
     }
 
+    /// Finds room in the stage log for bytes that are bound for `offset`.
+    pub(super) async fn allocate_block(&self, offset: u64, bytes: &Bytes) -> (Block, Extent) {
+        let extent =
+            self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
+        (self.block(offset, bytes, &extent), extent)
+    }
+
     /// Describes `bytes` as staged in `extent`, and bound for `offset`.
     pub(super) fn block(&self, offset: u64, bytes: &Bytes, extent: &Extent) -> Block {
         extent.cache(bytes);

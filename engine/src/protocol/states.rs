@@ -6,6 +6,7 @@ use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::Core;
+use super::message::File;
 use crate::backing::{Anchor, Op, Output, Stat};
 use crate::format::envelope::Enveloped;
 use crate::format::frame::{Frame, Member, Pin, State, Work};
@@ -76,6 +77,11 @@ impl Core {
         }
     }
 
+    /// None if the file has been removed, even if another has its key by now.
+    pub(super) async fn head_of(&self, file: File) -> Result<Option<Head>> {
+        Ok(self.listing(file.key).await?.head().filter(|head| head.id == file.id))
+    }
+
     async fn list(&self, key: FileKey) -> Result<Listing> {
         match self.runtime.perform(Op::List(Name::state(key))).await {
             Ok(Output::Names(names)) => Ok(Listing::parse(key, &names)),
@@ -92,7 +98,7 @@ impl Core {
             return Ok(Some((listing.key, head)));
         }
         if let Some((key, id)) = listing.alias()
-            && let Some(head) = self.listing(key).await?.head().filter(|head| head.id == id)
+            && let Some(head) = self.head_of(File { key, id }).await?
         {
             return Ok(Some((key, head)));
         }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use plaitfs_config::Config;
+use plaitfs_config::{Config, SMALLEST_JOURNAL};
 use plaitfs_engine::{Context, Result};
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -17,8 +17,6 @@ use crate::{control, locate};
 
 const MOUNTPOINT: &str = "mountpoint";
 const JOURNAL: &str = "journal";
-/// The least that `journal.max_size` may be.
-const SMALLEST_JOURNAL: u64 = 8 << 20;
 const IN_MEMORY: [&str; 2] = ["ramfs", "tmpfs"];
 const REMOTE: [&str; 7] = ["beegfs", "ceph", "fuse.glusterfs", "gpfs", "lustre", "nfs", "nfs4"];
 

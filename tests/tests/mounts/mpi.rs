@@ -7,8 +7,7 @@ use plaitfs_tests::records::{Writer, assert_complete};
 use plaitfs_tests::{Cluster, Run, mounts, programs, wait_until};
 
 fn mpirun(cluster: &Cluster) -> Command {
-    let mut command = cluster.command(programs::open_mpi("mpirun"));
-    command.args(programs::MPIRUN_OPTIONS.split(' '));
+    let mut command = cluster.mpirun();
     command.args(["-n", &cluster.ranks.len().to_string()]).arg(programs::plait());
     command.args(["mount", "--mpi"]).arg(&cluster[0].backing);
     command.arg(cluster.root().join("mount{rank}"));

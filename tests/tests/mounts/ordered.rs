@@ -224,8 +224,8 @@ fn ordered_writes_and_reads_give_the_bytes_that_open_mpi_gives() {
     fs::write(at("ordered.c".into()), include_str!("ordered.c")).unwrap();
     cluster.command(programs::open_mpi("mpicc")).args(["-o", "ordered", "ordered.c"]).succeeds();
     let mpirun = |program: &[&str]| {
-        let mut command = cluster.command(programs::open_mpi("mpirun"));
-        command.args(programs::MPIRUN_OPTIONS.split(' ')).args(["-n", "4"]).args(program);
+        let mut command = cluster.mpirun();
+        command.args(["-n", "4"]).args(program);
         command.env("PLAIT", programs::plait()).succeeds();
     };
     mpirun(&[

@@ -185,12 +185,9 @@ fn mpi_io_writes_through_two_mounts() {
         }"#;
     fs::write(cluster.root().join("io.c"), program).unwrap();
     cluster.command(programs::open_mpi("mpicc")).args(["-o", "io", "io.c"]).succeeds();
-    let mut mpirun = cluster.command(programs::open_mpi("mpirun"));
+    let mut mpirun = cluster.mpirun();
     // This is the shared pointer that works between nodes: a file beside the data, under fcntl locks.
-    mpirun
-        .args(programs::MPIRUN_OPTIONS.split(' '))
-        .args(["--mca", "sharedfp", "lockedfile", "-n", "2", "./io"])
-        .succeeds();
+    mpirun.args(["--mca", "sharedfp", "lockedfile", "-n", "2", "./io"]).succeeds();
     let expected: String = (0..100).map(|number| format!("{number:03}\n")).collect();
     assert_eq!(cluster[0].read("at_all"), expected);
     assert_eq!(cluster[1].bash("sort shared").succeeds(), expected);

@@ -128,13 +128,7 @@ impl Core {
 
     /// Takes the file over if it has no owner within reach.
     async fn find_owner(self: &Rc<Self>, file: File) -> Result<RankId> {
-        let head = async || {
-            self.listing(file.key)
-                .await?
-                .head()
-                .filter(|head| head.id == file.id)
-                .ok_or_else(removed)
-        };
+        let head = async || self.head_of(file).await?.ok_or_else(removed);
         let first = head().await?;
         if let Some(owner) = first.owner().filter(|owner| !self.is_suspected(*owner)) {
             return Ok(owner);
@@ -151,7 +145,7 @@ impl Core {
             if !self.ask(file, Ask::Settle(epoch)).await? {
                 return Ok(None);
             }
-            match self.listing(file.key).await?.head().filter(|head| head.id == file.id) {
+            match self.head_of(file).await? {
                 Some(head) => Ok(Some(self.read_frame(file.key, head).await?.state.edits)),
                 None => Ok::<_, Error>(None),
             }

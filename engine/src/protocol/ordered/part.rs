@@ -11,7 +11,7 @@ use super::{Call, Content, PartStep, Placing, Written, removed};
 use crate::format::Writer;
 use crate::format::frame::Block;
 use crate::protocol::message::{Reply, Request};
-use crate::protocol::stage::{Extent, Zone};
+use crate::protocol::stage::Extent;
 use crate::protocol::{Core, MAX_BLOCK, Outcome};
 use crate::{Error, RankId, Result};
 
@@ -122,9 +122,7 @@ impl Core {
         if part.blocks.borrow().len() >= MAX_BLOCKS {
             return Err(Error::new(Errno::FBIG, "a part may have at most 1 TiB"));
         }
-        let extent =
-            self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
-        let block = self.block(part.len(), &bytes, &extent);
+        let (block, extent) = self.allocate_block(part.len(), &bytes).await;
         self.write_stage(vec![(block.staged_at, bytes)]).await?;
         let crc = crc32fast::Hasher::new_with_initial_len(block.crc, block.len.into());
         part.crc.borrow_mut().combine(&crc);

@@ -53,7 +53,7 @@ impl Caller {
         Writer { pid: self.pid(), task: self.task().0 }
     }
 
-    fn pid(&self) -> u32 {
+    pub(super) fn pid(&self) -> u32 {
         self.status("Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(self.thread)
     }
 

@@ -39,8 +39,7 @@ impl<'a> Mpi<'a> {
         let output = self.cluster.root().join(fresh_name());
         let mut mpirun = match self.library {
             Library::OpenMpi(pointer) => {
-                let mut mpirun = self.cluster.command(programs::open_mpi("mpirun"));
-                mpirun.args(programs::MPIRUN_OPTIONS.split(' '));
+                let mut mpirun = self.cluster.mpirun();
                 mpirun.args(["--mca", "io", "ompio", "--mca", "sharedfp", pointer]);
                 mpirun
             }

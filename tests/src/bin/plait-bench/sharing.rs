@@ -32,8 +32,7 @@ fn on_mpi(
     job: (&str, &Path),
     sizes: [usize; 2],
 ) -> (Duration, usize) {
-    let mut mpirun = cluster.command(programs::open_mpi("mpirun"));
-    mpirun.args(programs::MPIRUN_OPTIONS.split(' '));
+    let mut mpirun = cluster.mpirun();
     mpirun.args(["--mca", "io", "ompio", "--mca", "sharedfp", pointer, "-n", &TASKS.to_string()]);
     mpirun.args(["./shared_pointer", job.0]).arg(job.1).args(sizes.map(|size| size.to_string()));
     let outcome = mpirun.outcome_within(HOUR);

@@ -179,7 +179,7 @@ impl Fs {
         if caller.uid != 0 {
             self.drop_privileges(&handle.node)?;
         }
-        let pid = caller.identify().pid;
+        let pid = caller.pid();
         self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, pid })
     }
 

@@ -20,7 +20,6 @@ const FIRST_READ: u64 = 16 << 10;
 const LARGEST_READ: u64 = 1 << 20;
 const HISTORY_LIFE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Found {
     pub end: u64,
     pub count: u64,

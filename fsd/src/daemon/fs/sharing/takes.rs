@@ -170,7 +170,7 @@ impl Fs {
         len: u64,
         truncate: impl FnOnce(&Caller) -> Result<()>,
     ) -> Result<()> {
-        if !self.has_pointer(node, view) || (len > 0 && len >= view.len()) {
+        if (len > 0 && len >= view.len()) || !self.has_pointer(node, view) {
             return truncate(caller);
         }
         // An interrupted truncation would go on, and leave the pointer where it was.

@@ -15,7 +15,7 @@ use crate::control::{Connection, MERGE_TIME, Request};
 use crate::launch;
 use crate::locate::{self, MountInfo};
 use crate::places::Places;
-use crate::signals::forwarding_signals;
+pub use crate::signals::forwarding_signals;
 
 /// The status for a failure to mount or merge, which a command's own is unlikely to be. `env` uses it too.
 pub const FAILED: u8 = 125;
@@ -62,7 +62,7 @@ pub fn run(mount: &Mount, command: &[OsString]) -> Result<ExitCode> {
 }
 
 /// As a shell reports it.
-fn exit_code(status: ExitStatus) -> ExitCode {
+pub fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 

@@ -148,9 +148,11 @@ impl Journal {
         refused.flatten().map_or(Ok(()), Err)
     }
 
-    /// Makes records of all that is held for one handle.
-    pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) {
-        self.drained().seal_handle(id, handle, now);
+    /// Makes records of all that is held for one handle, and says whether the stream has any to merge.
+    pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) -> bool {
+        let mut inner = self.drained();
+        inner.seal_handle(id, handle, now);
+        inner.stream(id).is_some_and(|stream| stream.pending() > 0)
     }
 
     /// Gives back a handle from [`Journal::reopen`] or `Command::Open`.

@@ -26,7 +26,7 @@ fn closing_syncing_and_shutting_down_each_release_a_partial_line() {
     let releases: [fn(&Fixture); 4] = [
         |file| file.flush(FIRST).unwrap(),
         |file| file.journal.close(file.stream, FIRST.handle, NOW),
-        |file| file.journal.seal_handle(file.stream, FIRST.handle, NOW),
+        |file| assert!(file.journal.seal_handle(file.stream, FIRST.handle, NOW)),
         |file| file.journal.shut(NOW),
     ];
     for release in releases {

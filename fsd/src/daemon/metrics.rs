@@ -108,12 +108,23 @@ fn render(report: &RankReport) -> String {
         ("epochs_total", "Epochs decided.", merge.epochs as f64),
         ("lost_bytes_total", "Bytes put in lost+found.", merge.lost_bytes as f64),
         (
+            "stripe_read_bytes_total",
+            "Bytes of collective reads that came from the backing.",
+            merge.stripe_read_bytes as f64,
+        ),
+        (
+            "stripe_received_bytes_total",
+            "Bytes of collective reads that came from peers.",
+            merge.stripe_received_bytes as f64,
+        ),
+        (
             "refused_packets_total",
             "Packets dropped as forged, malformed or replayed.",
             report.refused_packets as f64,
         ),
         ("journal_used_bytes", "Journal space in use.", report.journal.used_bytes as f64),
         ("journal_max_bytes", "Journal space allowed.", report.journal.max_bytes as f64),
+        ("journal_lanes", "Processes that bypass the kernel now.", report.journal.lanes as f64),
         ("backlog_bytes", "Bytes appended and not yet merged.", report.backlog_bytes as f64),
         (
             "merge_delay_seconds",

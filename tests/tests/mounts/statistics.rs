@@ -54,10 +54,17 @@ fn the_metrics_endpoint_serves_the_counters_with_paths_escaped() {
     for part in [
         "HTTP/1.1 200 OK",
         "\nplait_appended_bytes_total 6\n",
+        "\nplait_journal_lanes 0\n",
         "odd\\\"name\"} 1\n",
         "plait_rail_up{rail=\"lo\",address=\"127.0.0.2:",
     ] {
         assert!(response.contains(part), "{response} lacks {part}");
+    }
+    let mut status = cluster[0].plait("status");
+    let status: Value = serde_json::from_str(&status.arg("--json").succeeds()).unwrap();
+    for counter in status["counters"].as_object().unwrap().keys() {
+        let name = format!("\nplait_{}", counter.replace("_ns", "_seconds"));
+        assert!(response.contains(&name), "{response} lacks {name}");
     }
     assert!(TcpStream::connect(("127.0.0.2", port)).is_err(), "a bare port is on 127.0.0.1 only");
 }

@@ -41,6 +41,39 @@ fn an_fcntl_lock_orders_appends_to_another_file_exactly() {
     assert_turns_are_in_order("fcntl.lockf(lock, fcntl.LOCK_EX)");
 }
 
+/// The kernel names such a lock's owner by the address of the open file, which the next `open` may get.
+#[test]
+fn the_late_release_of_a_closed_file_leaves_the_next_lock_alone() {
+    let cluster = Cluster::of(2).config("merge.interval = '1h'").start();
+    let script = "import fcntl, os, struct
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def flock(file, wait): fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+def ofd(file, wait):
+    whole = struct.pack('hhqqi4x', fcntl.F_WRLCK, 0, 0, 0, 0)
+    fcntl.fcntl(file, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, whole)
+log = os.open('log', os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+for take in flock, ofd:
+    name = take.__name__
+    lock = os.open(name, os.O_RDWR | os.O_CREAT)
+    rival = os.open(os.path.join(os.environ['THERE'], name), os.O_RDWR)
+    take(lock, True)
+    shared = 0
+    for _ in range(30):
+        os.write(log, b'x')
+        os.close(lock)
+        lock = os.open(name, os.O_RDWR)
+        take(lock, True)
+        os.fsync(log)
+        try: take(rival, False)
+        except BlockingIOError: continue
+        shared += 1
+        break
+    print(name, shared)";
+    let mut python = cluster[0].bash("python3 -c \"$SCRIPT\"");
+    python.env("SCRIPT", script).env("THERE", &cluster[1].mountpoint);
+    assert_eq!(python.succeeds(), "flock 0\nofd 0\n", "two ranks held one exclusive lock");
+}
+
 #[test]
 fn unlocking_puts_the_holders_appends_in_the_main_file() {
     let cluster = Cluster::of(1).start();

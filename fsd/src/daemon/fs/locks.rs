@@ -23,6 +23,7 @@ use super::{Caller, Fs};
 
 /// Each waiter has a thread, and some must be left for the requests that would end the wait.
 const MAX_WAITERS: usize = 768;
+const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const MAX_PAUSE: Duration = Duration::from_millis(20);
 
 /// The first and last bytes of an `fcntl` lock.
@@ -41,7 +42,7 @@ pub struct Lock {
     pub range: Option<Range>,
 }
 
-/// An owner's descriptor, and the handle through which it first took a lock.
+/// An owner's descriptor, and the handle through which it last asked for a lock.
 type Held = (Arc<File>, u64);
 
 #[derive(Default)]
@@ -126,9 +127,23 @@ impl Fs {
         })
     }
 
+    /// The kernel names the owner of an open file's locks by that file's address, which the next `open`
+    /// may get while the release is still merging. The new file must not inherit the old one's locks.
+    fn await_namesake(&self, caller: &Caller, node: &Node, key: (u64, bool)) -> Result<()> {
+        let through = || node.locks.held.lock().get(&key).map(|(_, through)| *through);
+        while through().is_some_and(|handle| self.handle(handle).is_err()) {
+            if self.is_interrupted(caller) {
+                return Err(Errno::INTR.into());
+            }
+            std::thread::sleep(FIRST_PAUSE);
+        }
+        Ok(())
+    }
+
     pub fn lock(&self, caller: &Caller, handle: u64, lock: Lock, wait: bool) -> Result<()> {
         let handle = self.handle(handle)?;
         let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
+        self.await_namesake(caller, node, key)?;
         let holds = node.locks.held.lock().contains_key(&key);
         if !holds && lock.kind == libc::F_UNLCK {
             return Ok(());
@@ -141,10 +156,19 @@ impl Fs {
         }
         let file = self.lock_file(&handle, lock)?;
         node.has_locks.store(true, Relaxed);
-        let file = node.locks.held.lock().entry(key).or_insert((file, handle.id)).0.clone();
+        // A namesake's release may not even have begun. When it does, it must not take this lock away.
+        let file = node
+            .locks
+            .held
+            .lock()
+            .entry(key)
+            .and_modify(|(_, through)| *through = handle.id)
+            .or_insert((file, handle.id))
+            .0
+            .clone();
 
         let waiters = self.waits.for_locks.fetch_add(1, Relaxed);
-        let mut pause = Duration::from_micros(500);
+        let mut pause = FIRST_PAUSE;
         let outcome = loop {
             // `close` does not wait for its release, but a lock taken after it must not find it pending.
             let releasing = node.locks.releasing.load(Relaxed) > 0;

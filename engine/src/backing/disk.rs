@@ -14,16 +14,21 @@ use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::{Context, FileKey, Result};
 
-/// Short only at the end of the file.
-fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> {
-    let mut bytes = vec![0; len];
+/// Fills `buffer`, and gives the count, which is short only at the end of the file.
+pub fn read_into(file: &File, buffer: &mut [u8], offset: u64) -> std::io::Result<usize> {
     let mut filled = 0;
-    while filled < len {
-        match file.read_at(&mut bytes[filled..], offset + filled as u64)? {
+    while filled < buffer.len() {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
             0 => break,
             count => filled += count,
         }
     }
+    Ok(filled)
+}
+
+fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> {
+    let mut bytes = vec![0; len];
+    let filled = read_into(file, &mut bytes, offset)?;
     bytes.truncate(filled);
     Ok(bytes.into())
 }

@@ -4,7 +4,7 @@
 //! step: a header, a record for each variable with its elements, and attribute records.
 
 use super::indices::Indices;
-use super::output::Sink;
+use super::sink::Sink;
 use crate::Result;
 
 pub const GROUP_NAME: &str = "plaitfs";

@@ -4,6 +4,7 @@ mod indices;
 mod layout;
 mod output;
 mod rows;
+mod sink;
 mod steps;
 mod whole;
 

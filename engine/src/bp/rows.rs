@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::NONE;
 use super::layout::{Attribute, PAYLOAD, VARIABLES};
-use super::output::Sink;
+use super::sink::Sink;
 use crate::format::index::{Batch, Origin};
 use crate::history::{Appended, History, Query, Source, Span, Visitor};
 use crate::{Epoch, Error, RankId, Result};

@@ -4,13 +4,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::mpsc::{self, SyncSender};
 
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use super::indices::Indices;
 use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
-use super::output::Sink;
 use super::rows::{Census, NO_BOUNDS, Row, put_column, widen};
+use super::sink::{Sink, reserve};
 use crate::Result;
 use crate::history::{Contents, History};
 
@@ -56,8 +55,7 @@ pub fn write(
     let contents = history.contents();
     let mut steps = Steps { contents, sinks, indices, attributes, progress, written: 0 };
     if let [only] = files {
-        // Only a hint, which makes the writes cheaper where the filesystem takes it.
-        let _ = fallocate(only, FallocateFlags::KEEP_SIZE, 0, census.len);
+        reserve(only, census.len);
     }
     std::thread::scope(|scope| {
         let (sender, parcels) = mpsc::sync_channel(0);

@@ -3,13 +3,12 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use super::indices::Indices;
 use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
-use super::output::Sink;
 use super::rows::{Census, NO_BOUNDS, Share, put_column, widen};
+use super::sink::{Sink, reserve};
 use crate::history::History;
 use crate::{Error, Result};
 
@@ -34,8 +33,7 @@ pub fn write(
     let places: Vec<_> =
         blocks.iter().map(|blocks| group(0, blocks, &[]).element_offsets()).collect();
     for ((share, file), places) in census.shares.iter().zip(files).zip(&places) {
-        // Only a hint, which makes the writes cheaper where the filesystem takes it.
-        let _ = fallocate(file, FallocateFlags::KEEP_SIZE, 0, places[PAYLOAD] + share.len);
+        reserve(file, places[PAYLOAD] + share.len);
     }
     std::thread::scope(|scope| {
         let copy = scope.spawn(|| {

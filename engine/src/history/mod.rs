@@ -4,6 +4,7 @@
 //! some seek points; a walk then visits what is left of the records, in file order. Neither needs a
 //! daemon, or changes anything in the backing.
 
+mod contents;
 mod edits;
 mod entries;
 mod fuzz;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+pub use contents::Contents;
 #[doc(hidden)]
 pub use fuzz::fuzz_index;
 use survey::Survey;
@@ -27,7 +29,6 @@ use view::View;
 pub(crate) use walk::Visitor;
 use walk::Walk;
 pub use walk::{Appended, Extent, Query, Source, Span};
-pub use window::Contents;
 
 use crate::backing::Backing;
 use crate::{Context, Error, Result};

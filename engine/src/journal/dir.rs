@@ -1,18 +1,16 @@
-//! The journal's directory: private, locked, bound to one backing, and holding the mapped segments.
+//! The journal's directory: private, locked, and bound to one backing.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
-use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use memmap2::MmapMut;
-use rustix::fs::{FallocateFlags, IFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::files::{Files, SEGMENT, map, private};
 use super::lanes::{self, Lanes};
-use super::{Damage, Geometry, Host, Journal, Memory, Storage};
+use super::{Damage, Geometry, Host, Journal, Storage};
 use crate::backing::Backing;
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
@@ -20,7 +18,6 @@ use crate::{BackingId, Context, Error, RankId, Result, Stamp};
 
 const BINDING: &str = "journal.json";
 const LOCK: &str = "lock";
-const SEGMENT: &str = "segment.";
 
 #[derive(Serialize, Deserialize)]
 struct Binding {
@@ -196,53 +193,4 @@ fn read_binding(dir: &Path) -> Result<Option<Binding>> {
         return Err(too_new(format_args!("journal {dir:?} (format version {})", binding.version)));
     }
     Ok(Some(binding))
-}
-
-pub(super) fn private() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.read(true).write(true).mode(0o600);
-    options
-}
-
-pub(super) fn map(file: &File) -> std::io::Result<Memory> {
-    // SAFETY: the directory is private and locked, so nothing else changes or shortens the file.
-    Ok(Box::new(unsafe { MmapMut::map_mut(file) }?))
-}
-
-/// Claims blocks now: a store to a mapped page that has none is a SIGBUS on a full disk.
-pub(super) fn allocate(file: &File, Range { start, end }: Range<u64>) -> std::io::Result<()> {
-    // Btrfs would need a new block each time that a page is written again. Others lack the flag.
-    let _ = rustix::fs::ioctl_getflags(file)
-        .and_then(|flags| rustix::fs::ioctl_setflags(file, flags | IFlags::NOCOW));
-    match rustix::fs::fallocate(file, FallocateFlags::empty(), start, end - start) {
-        Err(Errno::OPNOTSUPP) => file.write_all_at(&vec![0; (end - start) as usize], start),
-        allocated => Ok(allocated?),
-    }
-}
-
-#[derive(Clone)]
-struct Files(PathBuf);
-
-impl Files {
-    fn path(&self, number: u32) -> PathBuf {
-        self.0.join(format!("{SEGMENT}{number}"))
-    }
-}
-
-impl Storage for Files {
-    fn create(&mut self, number: u32, len: usize) -> Result<Memory> {
-        let path = self.path(number);
-        let created = private().create(true).truncate(true).open(&path).and_then(|file| {
-            allocate(&file, 0..len as u64)?;
-            map(&file)
-        });
-        created
-            .inspect_err(|_| self.remove(number))
-            .context(|| format!("cannot extend the journal {:?}", self.0))
-    }
-
-    fn remove(&mut self, number: u32) {
-        // One that stays behind holds only spent parts.
-        let _ = fs::remove_file(self.path(number));
-    }
 }

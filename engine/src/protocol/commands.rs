@@ -6,17 +6,17 @@ use bytes::Bytes;
 use futures::future::join_all;
 use rustix::io::Errno;
 
-use super::member::{Membership, Status};
-use super::message::{Ask, CutStream, File, Notice, Purpose};
+use super::member::Membership;
+use super::message::{Ask, File, Purpose};
+use super::operations::unless_missing;
 use super::owner::Job;
 use super::runtime::backoff;
-use super::states::unless_missing;
 use super::{Core, Landing, PartStep, StripeRead};
 use crate::backing::{Anchor, Op};
 use crate::format::frame::EditId;
 use crate::format::layout::Name;
-use crate::format::listing::{Head, Listing};
-use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
+use crate::format::listing::Listing;
+use crate::{Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 /// How often a command starts over because the file's state came or went under it.
 const MAX_RESTARTS: u32 = 12;
@@ -143,7 +143,7 @@ impl Core {
     }
 
     /// One file's failure does not stop the others.
-    async fn sync(self: &Rc<Self>, members: Vec<Rc<Membership>>) -> Result<()> {
+    pub(super) async fn sync(self: &Rc<Self>, members: Vec<Rc<Membership>>) -> Result<()> {
         join_all(members.iter().map(|member| self.sync_stream(member))).await.into_iter().collect()
     }
 
@@ -158,28 +158,7 @@ impl Core {
         Ok(())
     }
 
-    async fn open(self: &Rc<Self>, anchor: &Anchor) -> Result<Outcome> {
-        let attempt = async || match self.locate(anchor.inode).await? {
-            // Handles on a moved file's old and new inodes must end up with one stream.
-            found @ Some((key, _)) if key.0 != anchor.inode => {
-                self.in_turn(key.0, self.try_open(anchor, found)).await
-            }
-            found => self.try_open(anchor, found).await,
-        };
-        self.in_turn(anchor.inode, self.restarting(attempt)).await
-    }
-
-    async fn in_turn<T>(&self, inode: u64, joining: impl Future<Output = T>) -> T {
-        while !self.joining.borrow_mut().insert(inode) {
-            self.vacated.wait().await;
-        }
-        let outcome = joining.await;
-        self.joining.borrow_mut().remove(&inode);
-        self.vacated.raise();
-        outcome
-    }
-
-    async fn restarting(
+    pub(super) async fn restarting(
         &self,
         attempt: impl AsyncFn() -> Result<Option<Outcome>>,
     ) -> Result<Outcome> {
@@ -193,82 +172,6 @@ impl Core {
             Errno::BUSY,
             "the file's state keeps changing; is there something foreign in .plait/files?",
         ))
-    }
-
-    async fn try_open(
-        self: &Rc<Self>,
-        anchor: &Anchor,
-        found: Option<(FileKey, Head)>,
-    ) -> Result<Option<Outcome>> {
-        let file = match found {
-            Some((key, head)) => File { key, id: head.id },
-            None => {
-                let random =
-                    u128::from(self.runtime.random()) << 64 | u128::from(self.runtime.random());
-                File { key: FileKey(anchor.inode), id: FileId(self.me.0 ^ random) }
-            }
-        };
-        let opened = |stream| Outcome::Opened { key: file.key, stream };
-        if let Some((_, head)) = found
-            && let Some(stream) = self.journal.rejoin(file.key, file.id)
-        {
-            let caught_up = self.catch_up(file, head, stream).await;
-            if caught_up != Ok(true) {
-                self.journal.close(stream, u64::MAX, self.now());
-            }
-            return Ok(caught_up?.then(|| opened(stream)));
-        }
-        // What an earlier incarnation appended comes first.
-        let mut earlier = self.members_of(file.key);
-        earlier.retain(|member| member.file() == file);
-        self.sync(earlier).await?;
-
-        let member =
-            self.enrol(self.journal.start_stream(self.me, file.key, file.id, &anchor.path));
-        let stream = member.info.id;
-        let joined = match found {
-            Some(_) => self.route(file, Job::Ask(Ask::Join(stream)), Some(anchor)).await.map(drop),
-            None => self.create(file, anchor, &member).await,
-        };
-        if joined.is_err() || !matches!(member.status.get(), Status::Joined(_)) {
-            self.journal.condemn(stream, self.now());
-            self.journal.retire(stream);
-            self.withdraw(&member);
-            return joined.map(|()| None);
-        }
-        self.journal.publish(file.key, stream);
-        self.spawn(|core| core.tend_stream(member));
-        Ok(Some(opened(stream)))
-    }
-
-    async fn create(&self, file: File, anchor: &Anchor, member: &Membership) -> Result<()> {
-        if let Some(len) = self.create_state(anchor, &member.info).await? {
-            let streams = vec![CutStream { stream: member.info.id, mark: 0, voided: None }];
-            self.take_notice(&Notice {
-                file,
-                epoch: Epoch::default(),
-                owner: None,
-                len,
-                shared: false,
-                streams,
-            });
-        }
-        Ok(())
-    }
-
-    /// Learns of any truncation that this rank has missed, so that new records are not taken for older.
-    async fn catch_up(self: &Rc<Self>, file: File, head: Head, stream: StreamId) -> Result<bool> {
-        let Some(member) = self.members.borrow().get(&(file.key, stream)).cloned() else {
-            return Ok(false);
-        };
-        let current = || {
-            matches!(member.status.get(), Status::Joined(known) if known >= head.epoch)
-                && !member.voided.get()
-        };
-        if !current() {
-            self.ask(file, Ask::Merge { urgent: true }).await?;
-        }
-        Ok(current())
     }
 
     async fn edit(self: &Rc<Self>, anchor: &Anchor, edit: Edit) -> Result<Outcome> {

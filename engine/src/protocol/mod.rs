@@ -26,6 +26,8 @@ mod holds;
 mod member;
 mod merger;
 mod message;
+mod opening;
+mod operations;
 mod ordered;
 mod origin;
 mod owner;

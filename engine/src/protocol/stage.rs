@@ -8,8 +8,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Core;
+use super::operations::missing_is_damage;
 use super::runtime::Signal;
-use super::states::missing_is_damage;
 use crate::backing::Op;
 use crate::format::frame::Block;
 use crate::format::layout::{Name, STAGE};

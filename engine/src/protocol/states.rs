@@ -1,12 +1,10 @@
 //! Finding, reading, creating and removing a file's state directory.
 
-use std::time::Duration;
-
-use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::Core;
 use super::message::File;
+use super::operations::{missing_is_damage, unless_missing};
 use crate::backing::{Anchor, Op, Output, Stat};
 use crate::format::envelope::Enveloped;
 use crate::format::frame::{Frame, Member, Pin, State, Work};
@@ -14,58 +12,12 @@ use crate::format::index::Entry;
 use crate::format::layout::{FILES, LOST, Name};
 use crate::format::listing::{Head, Item, Listing, Phase};
 use crate::journal::StreamInfo;
-use crate::pointer::Store;
-use crate::{Epoch, Error, FileKey, RankId, Result};
+use crate::{Epoch, Error, FileKey, Result};
 
 /// Most frames fit in one read of this size.
 const FIRST_READ: usize = 4096;
 
-/// State that a frame names must be there.
-pub fn missing_is_damage(error: Error) -> Error {
-    if error.is_missing() { Error::damaged(error.to_string()) } else { error }
-}
-
-pub fn unless_missing(outcome: Result<()>) -> Result<()> {
-    outcome.or_else(|error| if error.is_missing() { Ok(()) } else { Err(error) })
-}
-
-impl Store for Core {
-    async fn perform(&self, op: Op) -> Result<Output> {
-        self.runtime.perform(op).await
-    }
-
-    async fn jitter(&self, limit: Duration) -> Result<()> {
-        self.runtime.jitter(limit).await;
-        Ok(())
-    }
-
-    fn random(&self) -> u64 {
-        self.runtime.random()
-    }
-
-    fn rank(&self) -> RankId {
-        self.me
-    }
-}
-
 impl Core {
-    pub(super) async fn run(&self, op: Op) -> Result<()> {
-        self.runtime.perform(op).await.map(drop)
-    }
-
-    pub(super) async fn stat(&self, name: Name) -> Result<Stat> {
-        let Output::Stat(stat) = self.runtime.perform(Op::Stat(name)).await? else {
-            unreachable!("see Op::Stat")
-        };
-        Ok(stat)
-    }
-
-    pub(super) async fn read(&self, name: Name, offset: u64, len: usize) -> Result<Bytes> {
-        let output = self.runtime.perform(Op::Read { name, offset, len }).await?;
-        let Output::Bytes(bytes) = output else { unreachable!("see Op::Read") };
-        Ok(bytes)
-    }
-
     pub(super) async fn listing(&self, key: FileKey) -> Result<Listing> {
         let mut attempt = 0;
         loop {

@@ -12,7 +12,7 @@ use super::mapping::Mapping;
 use crate::format::Writer;
 use crate::format::envelope::too_new;
 use crate::journal::Source;
-use crate::journal::dir::{allocate, map, private};
+use crate::journal::files::{allocate, map, private};
 use crate::{Context, Result, Stamp, StreamId};
 
 pub const RING: &str = "lane.";

@@ -1,13 +1,12 @@
-//! Calls between ranks: making them, waiting for them, and serving them.
+//! Calls between ranks: making them, waiting for them, and matching replies to them.
 
 mod peers;
+mod serve;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::LocalBoxFuture;
 use rustix::io::Errno;
 
 pub use self::peers::GOOD_CLOCK;
@@ -251,56 +250,5 @@ impl Core {
                 pending.arrived.raise();
             }
         }
-    }
-
-    /// Boxed, because serving a request may call this rank again.
-    pub(super) fn serve(
-        self: Rc<Self>,
-        from: RankId,
-        request: Request,
-    ) -> LocalBoxFuture<'static, Result<Reply>> {
-        async move {
-            match request {
-                Request::Ping => {}
-                Request::Ask(file, ask) => {
-                    return self.serve_ask(from, file, ask).await.map(Reply::Answer);
-                }
-                Request::Cut(cut) => {
-                    let (origins, quiet) = self.answer_cut(cut).await;
-                    return Ok(Reply::Cut { origins, quiet });
-                }
-                Request::Notice(notice) => {
-                    self.take_notice(&notice);
-                    self.set_relay(notice.file, None);
-                }
-                Request::Gone { file, discard } => self.take_gone(file, discard),
-                Request::Stage { file, epoch, blocks } => {
-                    return self.serve_stage(from, file, epoch, blocks).await;
-                }
-                Request::Write(ticket, pin) => self.serve_write(ticket, pin).await?,
-                Request::Discard(ticket) => {
-                    self.holds.release(ticket.file, |hold| hold.ticket == ticket)
-                }
-                Request::Fetch { stream, from, len } => return self.serve_fetch(stream, from, len),
-                Request::Relay { root, depth, legs } => {
-                    return Ok(self.serve_relay(from, root, depth, legs).await);
-                }
-                Request::Petition(file, ask) => return Ok(self.serve_petition(file, ask).await),
-                Request::Survey(cut) => return Ok(self.serve_survey(cut).await),
-                Request::Merge(assignment) => {
-                    return Box::pin(self.serve_merge(from, *assignment)).await;
-                }
-                Request::WriteEntry(file, head, entry) => {
-                    self.write_entry(file, head, entry).await?
-                }
-                Request::Describe(key, window) => return self.serve_describe(key, window),
-                Request::Round(call) => return self.serve_round(from, call).await,
-                Request::Stripe { edition, number } => {
-                    return self.serve_stripe(edition, number).await;
-                }
-            }
-            Ok(Reply::Done)
-        }
-        .boxed_local()
     }
 }

@@ -6,7 +6,7 @@ use futures::future::join_all;
 
 use super::Owner;
 use super::desk::Job;
-use super::round::Proposal;
+use super::proposal::Proposal;
 use crate::format::frame::Member;
 use crate::protocol::calls::GOOD_CLOCK;
 use crate::protocol::clock::Offset;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustix::io::Errno;
 
-use super::round::Proposal;
+use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::backing::Op;
 use crate::format::envelope::Enveloped;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::join_all;
 use rustix::io::Errno;
 
-use super::round::Proposal;
+use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::format::frame::Work;
 use crate::protocol::message::{Assignment, Merged, Reply, Request, Source, Standing, Window};

@@ -1,7 +1,7 @@
 //! Truncations and positional writes, as epochs of their own.
 
 use super::desk::Job;
-use super::round::Proposal;
+use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::Result;
 use crate::format::envelope::Enveloped;

@@ -14,7 +14,7 @@ use crate::format::listing::{Head, Phase};
 use crate::protocol::calls::is_silence;
 use crate::protocol::holds::Hold;
 use crate::protocol::message::Request;
-use crate::protocol::states::missing_is_damage;
+use crate::protocol::operations::missing_is_damage;
 
 impl Owner {
     pub(super) async fn finish(&self) -> Result<(), Halt> {

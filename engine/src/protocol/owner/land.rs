@@ -3,7 +3,7 @@
 use futures::future::join_all;
 
 use super::desk::Job;
-use super::round::Proposal;
+use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::Error;
 use crate::format::frame::{EditId, Work};

@@ -9,8 +9,10 @@ mod delegate;
 mod desk;
 mod edit;
 mod finish;
+mod gather;
 mod land;
 mod moving;
+mod proposal;
 mod restore;
 mod round;
 

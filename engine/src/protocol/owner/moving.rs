@@ -7,7 +7,7 @@ use crate::backing::Op;
 use crate::format::frame::{Pin, State, Work};
 use crate::format::layout::Name;
 use crate::format::listing::Item;
-use crate::protocol::states::unless_missing;
+use crate::protocol::operations::unless_missing;
 use crate::{Error, FileKey, Result};
 
 fn unless_there(outcome: Result<()>) -> Result<()> {

@@ -20,8 +20,8 @@ use crate::report::RankReport;
 
 /// The longest line in either direction. The status of 10,000 peers takes about 2 MB.
 pub const MAX_LINE: u64 = 16 << 20;
-/// How long a command that ends a mount waits for the last merge.
-pub(crate) const MERGE_TIME: Duration = Duration::from_secs(600);
+/// How long the last merge of a mount may take, when nobody has set a limit.
+pub const MERGE_TIME: Duration = Duration::from_secs(600);
 /// How long a daemon has to answer, beyond the time that the request itself allows.
 const SLACK: Duration = Duration::from_secs(20);
 

@@ -24,8 +24,9 @@ const SPECIAL: &[u8] = b" :$";
 pub fn exec(command: &[OsString]) -> Result<ExitCode> {
     let preload = preloading(std::env::var_os("LD_PRELOAD").unwrap_or_default(), &install()?);
     let error = Command::new(&command[0]).args(&command[1..]).env("LD_PRELOAD", preload).exec();
-    let status = if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
-    Ok(cli::exit(Err(error).context(|| format!("cannot run {:?}", command[0])), status))
+    Err(error)
+        .context(|| format!("cannot run {:?}", command[0]))
+        .or_else(|error| Ok(cli::cannot_run(error)))
 }
 
 /// The library comes last, so that tools that watch `write` still see it.

@@ -18,6 +18,7 @@ pub mod profile;
 pub mod report;
 pub mod run;
 mod sharing;
-mod show;
 pub mod signals;
+mod status;
 pub mod survey;
+mod text;

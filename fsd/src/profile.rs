@@ -10,7 +10,7 @@ use plaitfs_engine::{Context, Error, Result};
 use crate::cli::{invalid, print};
 use crate::locate;
 use crate::report::RankReport;
-use crate::show::{size, table, time, titles, to_json};
+use crate::text::{size, table, time, titles, to_json};
 
 /// A phase is marked when it takes this many times the median rank's time for each byte.
 const STRAGGLER: f64 = 2.0;

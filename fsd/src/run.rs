@@ -55,10 +55,7 @@ pub fn run(mount: &Mount, command: &[OsString]) -> Result<ExitCode> {
             format!("the daemon died under the command; {fate}"),
         ));
     }
-    Ok(match status {
-        Ok(status) => exit_code(status),
-        Err(error) => cli::exit(Err(error.clone()), if error.is_missing() { 127 } else { 126 }),
-    })
+    Ok(status.map_or_else(cli::cannot_run, exit_code))
 }
 
 /// As a shell reports it.

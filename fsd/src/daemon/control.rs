@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use plaitfs::control::{MAX_LINE, Request, Response, at_socket, from_line, to_line};
+use plaitfs::control::{MAX_LINE, MERGE_TIME, Request, Response, at_socket, from_line, to_line};
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Context, Error, Result};
 use rustix::fs::{AtFlags, statat};
@@ -18,9 +18,6 @@ use tokio::sync::oneshot;
 use crate::fuse;
 use crate::mount::{Ending, Mounted, within};
 use crate::rank::aside;
-
-/// For the last merge of a mount whose last `plait run` was killed.
-const ABANDONED_TIME: Duration = Duration::from_secs(600);
 
 /// While this is kept, the process does not end.
 type Reprieve = Option<oneshot::Sender<()>>;
@@ -71,8 +68,9 @@ fn end_lease(mounted: &Mounted) -> bool {
     mounted.manner.leased && mounted.leases.get() == 0
 }
 
+/// Ends a mount whose last `plait run` was killed.
 pub async fn abandon(mounted: &Mounted) {
-    if let Err(error) = end(mounted, true, ABANDONED_TIME, &mut None).await {
+    if let Err(error) = end(mounted, true, MERGE_TIME, &mut None).await {
         tracing::debug!("{error}");
     }
 }

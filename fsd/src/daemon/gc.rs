@@ -1,100 +1,18 @@
-//! `plait recover` and `plait gc`: ranks with no mount, which clear up after dead ones.
+//! `plait gc`: a rank with no mount, which clears up after dead ones.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
-use std::rc::Rc;
+use std::collections::{HashMap, HashSet};
 
 use plaitfs::cli::{invalid, print};
-use plaitfs::places::resolve;
 use plaitfs::survey::{self, Health, RankEntry};
-use plaitfs_config::{Config, Source};
+use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, Op};
 use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP};
 use plaitfs_engine::format::listing::Listing;
-use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Context, Error, FileKey, RankId, Result};
+use plaitfs_engine::{Context, FileKey, RankId, Result};
 
-use crate::process;
-use crate::rank::{Rank, Setup, aside};
-
-fn open(config: &Config) -> Result<(Backing, Vec<RankEntry>)> {
-    let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
-    let ranks = survey::examine(&backing, backing.ranks()?)?;
-    Ok((backing, ranks))
-}
-
-/// Uses the network only if some rank may be there to answer.
-async fn start(
-    config: &Config,
-    backing: Backing,
-    others: &[RankEntry],
-    journal_dir: Option<&Path>,
-) -> Result<Rc<Rank>> {
-    let alone = others.iter().all(|entry| entry.state != Health::Live);
-    let alone_among = alone.then(|| others.iter().map(|entry| entry.rank).collect());
-    let rank = Rank::start(Setup {
-        config,
-        backing,
-        journal_dir,
-        mountpoint: None,
-        number: None,
-        alone_among,
-    })
-    .await?;
-    process::start_logging(if config.log_level == "info" { "warn" } else { &config.log_level });
-    Ok(rank)
-}
-
-/// Merges the journal that the flag names, or else every dead one on this host. Tries them all, and gives
-/// the first error.
-pub async fn recover(config: &Config) -> Result<()> {
-    let configured = config.journal.dir.as_deref();
-    if let (Some(dir), Source::Flag(_)) = (configured, config.sources.of("journal.dir")) {
-        return recover_journal(config, dir).await;
-    }
-    let ranks = open(config)?.1;
-    let dirs_of = |state| {
-        ranks
-            .iter()
-            .filter(move |entry| entry.state == state)
-            .map(|entry| entry.journal_dir.clone())
-    };
-    let mut dirs: BTreeSet<_> = dirs_of(Health::Dead).collect();
-    // Its rank may have no card here, if the host was renamed or the rank forgotten.
-    if let Some(dir) = configured.filter(|dir| JournalDir::exists(dir)).map(resolve).transpose()?
-        && dirs_of(Health::Live).all(|live| live != dir)
-    {
-        dirs.insert(dir);
-    }
-    if dirs.is_empty() {
-        return print("no dead rank has a journal on this node\n");
-    }
-    let mut outcome = Ok(());
-    for dir in &dirs {
-        outcome = outcome.and(recover_journal(config, dir).await);
-    }
-    outcome
-}
-
-async fn recover_journal(config: &Config, dir: &Path) -> Result<()> {
-    let (backing, ranks) = open(config)?;
-    if !JournalDir::exists(dir) {
-        return Err(invalid(format!(
-            "there is no journal to recover in {dir:?}; `plait status BACKING` lists the dead journals"
-        )));
-    }
-    let rank = start(config, backing, &ranks, Some(dir)).await?;
-    let found = rank.journal.usage().used_bytes;
-    rank.stop().await.context(|| format!("cannot merge {dir:?}, which is kept"))?;
-    let lost = rank.engine.status().await.counters.lost_bytes;
-    match (found, lost) {
-        (0, _) => print(format_args!("{dir:?} had nothing left to merge\n"))?,
-        (_, 0) => print(format_args!("merged {dir:?}\n"))?,
-        _ => print(format_args!("merged {dir:?}; {lost} bytes went to lost+found\n"))?,
-    }
-    rank.damage.clone().map_or(Ok(()), |damage| Err(Error::damaged(damage)))
-}
+use crate::rank::{Rank, aside};
+use crate::unmounted::{open, start};
 
 /// The ranks that `--forget` names. An id may be shortened.
 fn chosen(ranks: &[RankEntry], forget: &[String]) -> Result<HashSet<RankId>> {

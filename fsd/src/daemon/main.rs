@@ -11,6 +11,9 @@ mod mount;
 mod network;
 mod process;
 mod rank;
+mod recover;
+mod report;
+mod unmounted;
 
 use std::process::ExitCode;
 
@@ -45,7 +48,7 @@ fn run(Cli { handshake, command }: Cli) -> Result<()> {
                 mount::run(&mount, Manner { handshake, foreground: false, leased: true }).await
             }
             Command::Recover { backing, flags } => {
-                gc::recover(&cli::load(&Flags { backing: Some(backing), ..flags })?).await
+                recover::recover(&cli::load(&Flags { backing: Some(backing), ..flags })?).await
             }
             Command::Gc { backing, forget, flags } => {
                 gc::collect(&cli::load(&Flags { backing: Some(backing), ..flags })?, &forget).await

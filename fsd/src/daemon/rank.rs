@@ -5,17 +5,16 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::StreamExt;
-use plaitfs::report::{self, Counters, JournalReport, PeerReport, RailReport, RankReport};
 use plaitfs::survey::{self, this_host};
 use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, random_bytes};
 use plaitfs_engine::catalog::Catalog;
 use plaitfs_engine::format::VERSION;
 use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::journal::{Geometry, HeapStorage, Journal, JournalDir};
+use plaitfs_engine::journal::{Damage, Geometry, HeapStorage, Journal, JournalDir};
 use plaitfs_engine::protocol::{self, Command};
 use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
 use rustix::io::Errno;
@@ -48,8 +47,9 @@ pub struct Rank {
     store: RefCell<Option<(JournalDir, Catalog)>>,
     /// The dead incarnations that had this journal, and the files that they had joined.
     inherited: RefCell<(Vec<RankId>, Vec<FileKey>)>,
-    hosts: RefCell<HashMap<RankId, String>>,
-    started: Instant,
+    /// Of the peers that a report has named.
+    pub hosts: RefCell<HashMap<RankId, String>>,
+    pub started: Instant,
 }
 
 /// Runs a job that may block on a thread for that.
@@ -59,6 +59,14 @@ pub async fn aside<T: Send + 'static>(
     tokio::task::spawn_blocking(job)
         .await
         .map_err(|error| Error::new(Errno::IO, error.to_string()))?
+}
+
+fn describe_damage(dir: &Path, damage: &[Damage]) -> Option<String> {
+    let (count, Damage { segment, offset }) = (damage.len(), damage.first()?);
+    Some(format!(
+        "the journal {dir:?} is damaged in {count} places, first in segment {segment} at byte \
+         {offset}; the sound records are saved"
+    ))
 }
 
 impl Rank {
@@ -99,10 +107,7 @@ impl Rank {
             address: network.as_ref().map(Network::address),
         };
         backing.write_card(&card)?;
-        let damage = damage.first().map(|first| {
-            let (count, segment, offset, dir) = (damage.len(), first.segment, first.offset, &card.journal_dir);
-            format!("the journal {dir:?} is damaged in {count} places, first in segment {segment} at byte {offset}; the sound records are saved")
-        });
+        let damage = describe_damage(&card.journal_dir, &damage);
 
         let (journal, (engine, inputs)) = (Arc::new(journal), Engine::new());
         let waker = engine.clone();
@@ -205,83 +210,5 @@ impl Rank {
             drop(catalog);
             dir.clear()
         })
-    }
-
-    pub async fn report(&self) -> RankReport {
-        let (status, usage) = (self.engine.status().await, self.journal.usage());
-        let stats = self.network.as_ref().map(Network::stats).unwrap_or_default();
-        let strangers: Vec<RankId> = status
-            .peers
-            .iter()
-            .map(|peer| peer.rank)
-            .filter(|rank| !self.hosts.borrow().contains_key(rank))
-            .collect();
-        let backing = self.backing.clone();
-        let read = move || {
-            Ok(strangers
-                .into_iter()
-                .filter_map(|rank| backing.read_card(rank).ok())
-                .collect::<Vec<RankCard>>())
-        };
-        // The status must come even when the backing hangs.
-        let cards = tokio::time::timeout(Duration::from_secs(2), aside(read))
-            .await
-            .into_iter()
-            .flatten()
-            .flatten();
-        self.hosts.borrow_mut().extend(cards.map(|card| (card.rank, card.host)));
-
-        let rails_up: HashMap<u128, &Vec<bool>> =
-            stats.peers.iter().map(|peer| (peer.id.0, &peer.rails_up)).collect();
-        let peers = status.peers.iter().map(|peer| PeerReport {
-            rank: peer.rank,
-            host: self.hosts.borrow().get(&peer.rank).cloned().unwrap_or_default(),
-            reachable: peer.reachable,
-            rails_up: rails_up.get(&peer.rank.0).map_or(Vec::new(), |up| up.to_vec()),
-            clock_error_ns: peer.clock_error.map(|error| error.as_nanos() as u64),
-        });
-        let rails = stats.rails.iter().map(|rail| RailReport {
-            name: rail.name.clone(),
-            address: rail.address.clone(),
-            healthy: rail.healthy,
-            sent_bytes: rail.sent_bytes,
-            received_bytes: rail.received_bytes,
-            resent_bytes: rail.resent_bytes,
-        });
-        let refusal = || self.network.as_ref().and_then(Network::refusal);
-        RankReport {
-            version: report::VERSION,
-            rank: self.card.rank,
-            number: self.card.number,
-            host: self.card.host.clone(),
-            pid: self.card.pid,
-            backing: self.backing.path().to_owned(),
-            mountpoint: self.card.mountpoint.clone().unwrap_or_default(),
-            uptime_ns: self.started.elapsed().as_nanos() as u64,
-            journal: JournalReport {
-                dir: self.card.journal_dir.clone(),
-                used_bytes: usage.used_bytes,
-                max_bytes: usage.max_bytes,
-                lanes: usage.lanes as u64,
-            },
-            backlog_bytes: usage.backlog_bytes,
-            files: usage.streams as u64,
-            last_error: status
-                .last_error
-                .map(|error| error.to_string())
-                .or_else(|| self.damage.clone())
-                .or_else(refusal),
-            counters: Counters {
-                appended_records: usage.appended_records,
-                appended_bytes: usage.appended_bytes,
-                bypassed_records: usage.bypassed_records,
-                journal_ns: 0,
-                merge: status.counters,
-            },
-            provider: stats.provider.clone(),
-            rails: rails.collect(),
-            refused_packets: stats.refused,
-            peers: peers.collect(),
-        }
     }
 }

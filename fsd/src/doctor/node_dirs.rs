@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::Finding;
 use crate::cli::invalid;
 use crate::places::{private_dir, resolve};
-use crate::show::size;
+use crate::text::size;
 use crate::{control, locate};
 
 const MOUNTPOINT: &str = "mountpoint";

@@ -1,18 +1,16 @@
 //! Attributes: what `stat` shows of a file that is being merged, and how they are changed.
 
-use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use plaitfs::locate::{MOUNT_XATTR, MountInfo};
 use plaitfs_engine::backing::fd_path;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Result, Stamp};
 use rustix::fs::{
-    self, Access, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Statx, Timestamps, Uid, XattrFlags,
+    self, Access, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Statx, Timestamps, Uid,
 };
 use rustix::io::Errno;
 
@@ -219,7 +217,7 @@ impl Fs {
         Ok(())
     }
 
-    fn at_node<T>(
+    pub(super) fn at_node<T>(
         &self,
         id: u64,
         call: impl FnOnce(&std::path::Path) -> rustix::io::Result<T>,
@@ -229,7 +227,7 @@ impl Fs {
     }
 
     /// For a call that changes nothing, a mirror stands for its original.
-    fn shown(&self, id: u64) -> u64 {
+    pub(super) fn shown(&self, id: u64) -> u64 {
         self.nodes.mirrors.original(id).unwrap_or(id)
     }
 
@@ -240,32 +238,5 @@ impl Fs {
 
     pub fn statfs(&self) -> Result<StatVfs> {
         Ok(fs::fstatvfs(self.backing.root())?)
-    }
-
-    /// With an empty buffer, gives only the length.
-    pub fn getxattr(&self, id: u64, name: &OsStr, value: &mut [u8]) -> Result<usize> {
-        let id = self.shown(id);
-        if name != MOUNT_XATTR {
-            return self.at_node(id, |path| fs::getxattr(path, name, value));
-        }
-        let info =
-            MountInfo { path: self.nodes.path(&*self.nodes.get(id)?).into(), ..self.info.clone() };
-        let text = serde_json::to_vec(&info).map_err(std::io::Error::from)?;
-        if !value.is_empty() {
-            value.get_mut(..text.len()).ok_or(Errno::RANGE)?.copy_from_slice(&text);
-        }
-        Ok(text.len())
-    }
-
-    pub fn listxattr(&self, id: u64, names: &mut [u8]) -> Result<usize> {
-        self.at_node(self.shown(id), |path| fs::listxattr(path, names))
-    }
-
-    pub fn setxattr(&self, id: u64, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
-        self.at_node(id, |path| fs::setxattr(path, name, value, flags))
-    }
-
-    pub fn removexattr(&self, id: u64, name: &OsStr) -> Result<()> {
-        self.at_node(id, |path| fs::removexattr(path, name))
     }
 }

@@ -11,6 +11,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use plaitfs_config::Pointer;
 use plaitfs_engine::Result;
+use plaitfs_engine::backing::read_into;
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom, Timespec, Timestamps};
 use rustix::io::Errno;
@@ -53,13 +54,7 @@ impl Fs {
                 &mut buffer[..wanted],
             )?;
         }
-        while filled < wanted {
-            match file.read_at(&mut buffer[filled..wanted], offset + filled as u64)? {
-                0 => break,
-                count => filled += count,
-            }
-        }
-        Ok(filled)
+        Ok(filled + read_into(&file, &mut buffer[filled..wanted], offset + filled as u64)?)
     }
 
     pub fn merge_for_reader(&self, caller: &Caller, handle: u64) -> Result<()> {

@@ -16,6 +16,7 @@ mod pulse;
 mod sharing;
 mod waits;
 mod writers;
+mod xattrs;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,7 +1,9 @@
 //! The kernel's side of a mount: mounting, and choosing the thread that serves each request.
 
 mod convert;
+mod features;
 mod readers;
+mod replies;
 mod requests;
 
 use std::path::Path;

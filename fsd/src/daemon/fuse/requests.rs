@@ -7,25 +7,19 @@ use std::time::SystemTime;
 
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo,
-    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
-    WriteFlags,
+    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use plaitfs_client::wire;
 use plaitfs_preload::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
-use super::convert::{
-    TTL, errno, file_attr, file_type, send_attr, send_empty, send_entry, send_written, send_xattr,
-    timespec,
-};
+use super::convert::{file_attr, file_type, timespec};
+use super::features::caching;
+use super::replies::{TTL, errno, send_attr, send_empty, send_entry, send_written, send_xattr};
 use super::{Adapter, caller};
 use crate::fs::{Caller, Changes, Created, Fs, Listed, Lock, Piece, Range};
-
-/// The most that a request holds: with `FUSE_MAX_PAGES`, and before Linux 4.20.
-const MAX_REQUEST: usize = 1 << 20;
-const OLD_MAX_PAGES: usize = 32;
 
 /// A reader that could seek would read ahead, and one that could trust the size would read nothing.
 const LIKE_A_PIPE: FopenFlags = FopenFlags::FOPEN_DIRECT_IO
@@ -38,12 +32,6 @@ thread_local! {
 
 fn open_flags(flags: i32) -> OFlags {
     OFlags::from_bits_retain(flags as u32)
-}
-
-/// The kernel's cache would split writes at pages, and could show zeros at the end of a growing file.
-/// Before Linux 6.6 a shared mapping needs it, so there it is kept for files that nobody appends to.
-fn caching(direct_mmap: bool, merging: bool) -> FopenFlags {
-    if direct_mmap || merging { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() }
 }
 
 fn write(fs: &Fs, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>, reply: ReplyWrite) {
@@ -95,29 +83,7 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
-            | InitFlags::FUSE_AUTO_INVAL_DATA
-            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
-            | InitFlags::FUSE_FLOCK_LOCKS
-            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
-            | InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_POSIX_LOCKS;
-        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.is_site_wide());
-        let offered = config.capabilities();
-        config
-            .add_capabilities(wanted & offered)
-            .map_err(|refused| std::io::Error::other(format!("{refused:?}")))?;
-        self.direct_mmap = offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
-
-        let mut max_pages = OLD_MAX_PAGES;
-        if offered.contains(InitFlags::FUSE_MAX_PAGES) {
-            max_pages = max_pages.max(MAX_REQUEST / rustix::param::page_size());
-        }
-        let max_write = self.fs.set_max_pages(max_pages) as u32;
-        config
-            .set_max_write(max_write)
-            .map_err(|_| std::io::Error::other("max_write is out of range"))?;
-        Ok(())
+        self.negotiate(config)
     }
 
     fn interrupt(&self, _: &Request, target: RequestId) -> Result<(), Errno> {

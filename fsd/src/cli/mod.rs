@@ -1,21 +1,21 @@
-//! The command line. `plait` runs the short commands, and hands the others, with the same arguments, to
-//! `plaitd` or `plait-mpi`.
+//! The definition of the command line, from which the help, man pages and completions are made.
+
+mod dispatch;
+mod output;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use plaitfs_config::{Config, Flags, parse_duration};
-use plaitfs_engine::{Error, Result};
-use rustix::io::Errno;
+use plaitfs_engine::Result;
 
-use crate::control::{self, Request};
+pub use self::dispatch::main;
+pub(crate) use self::output::cannot_run;
+pub use self::output::{exit, invalid, print, warn};
 use crate::inspect::Inspect;
 use crate::sharing::{Ordered, Take};
-use crate::{doctor, exec, launch, locate, manual, mount_helper, profile, run, show};
 
 /// Append to one file from every node of a cluster
 #[derive(Parser)]
@@ -170,66 +170,4 @@ impl Mount {
 
 pub fn load(flags: &Flags) -> Result<Config> {
     Config::load(flags).map_err(invalid)
-}
-
-pub fn invalid(message: impl ToString) -> Error {
-    Error::new(Errno::INVAL, message.to_string())
-}
-
-/// Prints to standard output. A closed pipe is an error that [`exit`] keeps quiet about.
-pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    Ok(write!(std::io::stdout(), "{text}")?)
-}
-
-/// One line on standard error, in one write, so that the lines of ranks under one launcher do not mix.
-pub fn warn(text: impl std::fmt::Display) {
-    let line = format!("plait: {}\n", text.to_string().replace('\n', " "));
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// Turns an outcome into an exit status, and an error into one line.
-pub fn exit(outcome: Result<ExitCode>, failure: u8) -> ExitCode {
-    match outcome {
-        Ok(status) => status,
-        Err(error) if error.errno() == Errno::PIPE => ExitCode::SUCCESS,
-        Err(error) => {
-            warn(error);
-            ExitCode::from(failure)
-        }
-    }
-}
-
-pub fn main() -> ExitCode {
-    if let Some(status) = mount_helper::run() {
-        return status;
-    }
-    let outcome = match Cli::parse().command {
-        Command::Doctor { mount } => return exit(doctor::run(&mount), 1),
-        Command::Ordered(ordered) => return ordered.run(),
-        Command::Take(take) => return exit(take.run(), 2),
-        Command::Inspect(inspect) => return exit(inspect.run(), 2),
-        Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
-        Command::Exec { command } => return exit(exec::exec(&command), run::FAILED),
-        Command::Mount { mpi: true, .. } => Err(launch::become_program("plait-mpi")),
-        Command::Mount { foreground: false, .. } => launch::detached().map(drop),
-        Command::Mount { .. } | Command::Recover { .. } | Command::Gc { .. } => {
-            Err(launch::become_program("plaitd"))
-        }
-        Command::Unmount { mountpoint, wait } => control::unmount(&mountpoint, wait.timeout),
-        Command::Sync { path, wait } => locate::on_mount(&path).and_then(|info| {
-            let file = (!path.is_dir()).then(|| info.path.clone());
-            control::call(&info, &Request::Sync { file, timeout: wait.timeout }).map(drop)
-        }),
-        Command::Status { path, json, watch } => show::status(&path, json, watch),
-        Command::Profile { backing, json } => profile::compare(&backing, json),
-        Command::Completions { shell } => manual::completions(shell),
-        Command::ManPages { dir } => manual::man_pages(&dir),
-        Command::Config(ConfigCommand::Show { mount }) => {
-            mount.config().and_then(|config| print(config.show()))
-        }
-        Command::Config(ConfigCommand::Check { file }) => Config::check(&file)
-            .map_err(invalid)
-            .and_then(|()| print(format_args!("{file:?} is valid\n"))),
-    };
-    exit(outcome.map(|()| ExitCode::SUCCESS), 1)
 }

@@ -1,0 +1,43 @@
+//! What is asked of the kernel, and what is done without it on one that lacks a feature.
+
+use fuser::{FopenFlags, InitFlags, KernelConfig};
+
+use super::Adapter;
+
+/// The most that a request holds: with `FUSE_MAX_PAGES`, and before Linux 4.20.
+const MAX_REQUEST: usize = 1 << 20;
+const OLD_MAX_PAGES: usize = 32;
+
+/// The kernel's cache would split writes at pages, and could show zeros at the end of a growing file.
+/// Before Linux 6.6 a shared mapping needs it, so there it is kept for files that nobody appends to.
+pub fn caching(direct_mmap: bool, merging: bool) -> FopenFlags {
+    if direct_mmap || merging { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() }
+}
+
+impl Adapter {
+    pub(super) fn negotiate(&mut self, config: &mut KernelConfig) -> std::io::Result<()> {
+        let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
+            | InitFlags::FUSE_FLOCK_LOCKS
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_POSIX_LOCKS;
+        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.is_site_wide());
+        let offered = config.capabilities();
+        config
+            .add_capabilities(wanted & offered)
+            .map_err(|refused| std::io::Error::other(format!("{refused:?}")))?;
+        self.direct_mmap = offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+
+        let mut max_pages = OLD_MAX_PAGES;
+        if offered.contains(InitFlags::FUSE_MAX_PAGES) {
+            max_pages = max_pages.max(MAX_REQUEST / rustix::param::page_size());
+        }
+        let max_write = self.fs.set_max_pages(max_pages) as u32;
+        config
+            .set_max_write(max_write)
+            .map_err(|_| std::io::Error::other("max_write is out of range"))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Checks the node, starts a rank, and mounts it. A failure leaves nothing mounted.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plaitfs::cli::{self, invalid};
+use plaitfs::launch::Greeting;
+use plaitfs::locate::{MountInfo, mounted_at};
+use plaitfs::places::Places;
+use plaitfs_engine::backing::Backing;
+use plaitfs_engine::protocol::Command;
+use plaitfs_engine::{Context, Error, Result};
+use rustix::io::Errno;
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use super::{Manner, Mounted, RECOVERY_WAIT, Running, within};
+use crate::fs::Fs;
+use crate::rank::{Rank, Setup};
+use crate::{control, fuse, metrics, process};
+
+const RECOVERY_PAUSE: Duration = Duration::from_secs(2);
+
+fn check_fuse() -> Result<()> {
+    // An ordinary user need not be able to open it, since `fusermount3` does.
+    let missing =
+        || "cannot find /dev/fuse (load the fuse module, or give the container the device)";
+    std::fs::metadata("/dev/fuse").map(drop).context(missing)
+}
+
+/// Clears a mount whose daemon is dead, and refuses any other.
+fn check_mountpoint(mountpoint: &Path) -> Result<()> {
+    while let Some(kind) = mounted_at(mountpoint)? {
+        let dead = rustix::fs::statfs(mountpoint)
+            .is_err_and(|errno| matches!(errno, Errno::NOTCONN | Errno::CONNABORTED));
+        if !kind.starts_with("fuse") || !dead {
+            return Err(invalid(format!(
+                "the mountpoint {mountpoint:?} is in use by a {kind} mount; unmount that, or choose another"
+            )));
+        }
+        fuse::unmount(mountpoint, true)?;
+    }
+    if mountpoint.exists() && !mountpoint.is_dir() {
+        return Err(invalid(format!("the mountpoint {mountpoint:?} is not a directory")));
+    }
+    Ok(())
+}
+
+pub(super) async fn start(
+    arguments: &cli::Mount,
+    manner: Manner,
+    Greeting { number }: Greeting,
+) -> Result<Running> {
+    let config = arguments.config()?;
+    let places = Places::new(&config, number)?;
+    let mountpoint = &places.mountpoint;
+    check_fuse()?;
+    check_mountpoint(mountpoint)?;
+    let backing = Backing::create(&places.backing)?;
+    let journal_dir = places.journal_dir(backing.id())?;
+    let metrics = metrics::bind(&config).await?;
+    std::env::set_current_dir("/")?;
+    if number.is_some() {
+        process::unpin();
+    }
+    let setup = Setup {
+        config: &config,
+        backing,
+        journal_dir: Some(&journal_dir),
+        mountpoint: Some(mountpoint.clone()),
+        number,
+        alone_among: None,
+    };
+    let rank = Rank::start(setup).await.map_err(|error| match error.errno() {
+        // The journal's lock outlasts the mount by the time of the last merge, which `plait run` waits for.
+        Errno::BUSY if manner.leased && is_leaving(&journal_dir) => {
+            Error::new(Errno::INPROGRESS, error.to_string())
+        }
+        _ => error,
+    })?;
+    let recovering = rank.clone();
+    let recovery = spawn_local(async move {
+        while recovering.recover().await.is_err() {
+            sleep(RECOVERY_PAUSE).await;
+        }
+    });
+    // So that what a dead rank had taken is there for the first reader.
+    let _ = timeout(RECOVERY_WAIT, rank.engine.command(Command::SyncRecovered)).await;
+
+    let mounting = || {
+        let socket = control::bind(&journal_dir)?;
+        let builder = std::os::unix::fs::DirBuilderExt::mode(
+            std::fs::DirBuilder::new().recursive(true),
+            0o755,
+        )
+        .create(mountpoint);
+        builder.context(|| format!("cannot create the mountpoint {mountpoint:?}"))?;
+        let info = MountInfo {
+            backing: places.backing.clone(),
+            mountpoint: mountpoint.clone(),
+            journal_dir: journal_dir.clone(),
+            path: "".into(),
+        };
+        let site_wide = config.allow_other && rustix::process::geteuid().is_root();
+        let fs = Arc::new(Fs::new(
+            rank.card.rank,
+            rank.backing.clone(),
+            rank.journal.clone(),
+            rank.engine.clone(),
+            config.files.clone(),
+            info,
+            site_wide,
+        )?);
+        Ok((socket, fuse::mount(fs.clone(), &places.backing, mountpoint, config.allow_other)?, fs))
+    };
+    let (socket, session, fs) = match mounting() {
+        Ok(parts) => parts,
+        Err(error) => {
+            recovery.abort();
+            let _ = within(RECOVERY_WAIT, rank.stop()).await;
+            return Err(error);
+        }
+    };
+    process::start_logging(&config.log_level);
+    let (sender, endings) = mpsc::channel(1);
+    let mounted = Rc::new(Mounted {
+        rank,
+        fs,
+        places,
+        manner,
+        leases: Cell::new(0),
+        leaving: Cell::new(false),
+        endings: sender,
+    });
+    spawn_local(control::serve(socket, mounted.clone()));
+    metrics
+        .into_iter()
+        .for_each(|listener| drop(spawn_local(metrics::serve(listener, mounted.clone()))));
+    Ok(Running { mounted, config, endings, session })
+}
+
+/// A daemon removes its control socket when its mount has gone.
+fn is_leaving(journal_dir: &Path) -> bool {
+    plaitfs::control::at_socket(journal_dir, |socket| socket.try_exists())
+        .is_ok_and(|exists| !exists)
+}

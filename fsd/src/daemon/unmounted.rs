@@ -1,0 +1,41 @@
+//! Starts a rank that has no mount, for `plait recover` and `plait gc`.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use plaitfs::survey::{self, Health, RankEntry};
+use plaitfs_config::Config;
+use plaitfs_engine::Result;
+use plaitfs_engine::backing::Backing;
+
+use crate::process;
+use crate::rank::{Rank, Setup};
+
+/// The backing, and the ranks that have cards in it.
+pub fn open(config: &Config) -> Result<(Backing, Vec<RankEntry>)> {
+    let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
+    let ranks = survey::examine(&backing, backing.ranks()?)?;
+    Ok((backing, ranks))
+}
+
+/// Uses the network only if some rank may be there to answer.
+pub async fn start(
+    config: &Config,
+    backing: Backing,
+    others: &[RankEntry],
+    journal_dir: Option<&Path>,
+) -> Result<Rc<Rank>> {
+    let alone = others.iter().all(|entry| entry.state != Health::Live);
+    let alone_among = alone.then(|| others.iter().map(|entry| entry.rank).collect());
+    let rank = Rank::start(Setup {
+        config,
+        backing,
+        journal_dir,
+        mountpoint: None,
+        number: None,
+        alone_among,
+    })
+    .await?;
+    process::start_logging(if config.log_level == "info" { "warn" } else { &config.log_level });
+    Ok(rank)
+}

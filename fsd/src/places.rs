@@ -84,7 +84,8 @@ pub fn private_dir() -> Result<PathBuf> {
     let meta = fs::symlink_metadata(&dir)?;
     if !meta.is_dir() || meta.uid() != user || meta.mode() & 0o077 != 0 {
         return Err(invalid(format!(
-            "{dir:?} is not this user's private directory; remove it, or pass --journal-dir"
+            "{dir:?} is not this user's private directory; have it removed. Until then `plait mount` \
+            works with --journal-dir"
         )));
     }
     Ok(dir)

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, ExitStatus};
@@ -63,6 +64,30 @@ pub fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
+/// Lets one command at a time start or join a mount. Its file goes with it.
+struct Turn {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    fn wait(path: PathBuf) -> Result<Self> {
+        loop {
+            let lock = File::create(&path).context(|| format!("cannot create {path:?}"))?;
+            lock.lock()?;
+            if lock.metadata()?.nlink() > 0 {
+                return Ok(Self { path, _lock: lock });
+            }
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
 /// One command's hold on a mount.
 struct Lease {
     connection: Connection,
@@ -76,9 +101,7 @@ struct Lease {
 impl Lease {
     /// Joins the mount that is there, or starts one.
     fn take(places: &Places) -> Result<Self> {
-        let lock = places.private_file("lock")?;
-        let lock = File::create(&lock).context(|| format!("cannot create {lock:?}"))?;
-        lock.lock()?;
+        let _turn = Turn::wait(places.private_file("lock")?)?;
         let (started, mut daemon, mut doubts) = (Instant::now(), None, 0);
         loop {
             let mounted = locate::mount_info(&places.mountpoint).ok().flatten();

@@ -4,7 +4,9 @@ use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,7 @@ use crate::{BackingId, Context, Error, RankId, Result, Stamp};
 
 const BINDING: &str = "journal.json";
 const LOCK: &str = "lock";
+const FRESH_FOR: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize, Deserialize)]
 struct Binding {
@@ -49,6 +52,14 @@ pub struct JournalDir {
 impl JournalDir {
     /// Creates the directory if need be, and locks it.
     pub fn lock(path: &Path, backing: &Backing) -> Result<Self> {
+        match Self::lock_once(path, backing) {
+            // The last daemon removed it meanwhile.
+            Err(error) if error.is_missing() => Self::lock_once(path, backing),
+            locked => locked,
+        }
+    }
+
+    fn lock_once(path: &Path, backing: &Backing) -> Result<Self> {
         let doing = || format!("cannot use the journal directory {path:?}");
         DirBuilder::new().recursive(true).mode(0o700).create(path).context(doing)?;
         let path = fs::canonicalize(path).context(doing)?;
@@ -73,6 +84,9 @@ impl JournalDir {
                 pid.trim()
             );
             return Err(Error::new(Errno::BUSY, message));
+        }
+        if lock.metadata().context(doing)?.nlink() == 0 {
+            return Err(Error::new(Errno::NOENT, format!("journal {path:?} was removed")));
         }
         lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id())).context(doing)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).context(doing)?;
@@ -164,6 +178,47 @@ impl JournalDir {
         }
         fs::remove_file(self.path.join(BINDING))
             .context(|| format!("cannot clear the journal {:?}", self.path))
+    }
+
+    /// Removes a directory that was cleared, with the daemon's own `files`, unless it is in use again.
+    /// Anything else in it keeps it.
+    pub fn remove(path: &Path, files: &[&str]) -> Result<()> {
+        let lock = File::open(path.join(LOCK))?;
+        if lock.try_lock().is_err() || Self::exists(path) {
+            return Ok(());
+        }
+        let entries = fs::read_dir(path)?.collect::<std::io::Result<Vec<_>>>()?;
+        let entries: Vec<_> = entries.iter().filter(|entry| entry.file_name() != LOCK).collect();
+        if !entries.iter().all(|entry| files.iter().any(|name| entry.file_name() == *name)) {
+            return Ok(());
+        }
+        for entry in entries {
+            match entry.file_type()?.is_dir() {
+                true => fs::remove_dir_all(entry.path())?,
+                false => fs::remove_file(entry.path())?,
+            }
+        }
+        // Last, since a directory with files and no lock is refused as somebody else's.
+        fs::remove_file(path.join(LOCK))?;
+        Ok(fs::remove_dir(path)?)
+    }
+
+    /// Keeps the files from looking unused to whatever cleans `/var/tmp` by age.
+    pub fn freshen(path: &Path) -> Result<()> {
+        let doing = || format!("cannot touch the journal {path:?}");
+        let touched = fs::metadata(path.join(LOCK)).and_then(|meta| meta.modified());
+        if touched.context(doing)?.elapsed().is_ok_and(|age| age < FRESH_FOR) {
+            return Ok(());
+        }
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        let times = Timestamps { last_access: now, last_modification: now };
+        for entry in fs::read_dir(path).context(doing)? {
+            match rustix::fs::utimensat(CWD, entry?.path(), &times, AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT) => {}
+                touched => touched.context(doing)?,
+            }
+        }
+        Ok(())
     }
 
     /// The numbers of the files of one kind.

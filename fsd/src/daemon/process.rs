@@ -100,6 +100,12 @@ pub fn rotate_log(dir: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Whether the log has nothing that anyone would come back for.
+pub fn log_is_routine(dir: &Path) -> bool {
+    let routine = |line: &str| line.split_whitespace().nth(1) == Some("INFO");
+    std::fs::read_to_string(dir.join(LOG)).is_ok_and(|log| log.lines().all(routine))
+}
+
 /// Tells systemd, if it started the daemon, that the mount serves requests.
 pub fn notify_ready() -> Result<()> {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };

@@ -22,6 +22,8 @@ use rustix::io::Errno;
 use crate::driver::{Engine, drive};
 use crate::network::{Network, RankCard};
 
+/// In the journal directory.
+pub const CATALOG: &str = "catalog";
 /// Files that are settled at once.
 const SETTLING: usize = 32;
 
@@ -90,7 +92,7 @@ impl Rank {
             )?,
         };
         let catalog =
-            dir.as_ref().map(|dir| Catalog::open(&dir.path().join("catalog"))).transpose()?;
+            dir.as_ref().map(|dir| Catalog::open(&dir.path().join(CATALOG))).transpose()?;
         let dead = dir.as_ref().map_or(Vec::new(), |dir| dir.ranks().to_vec());
         if let Some(dir) = &mut dir {
             dir.set_ranks([&dead[..], &[me]].concat())?;

@@ -1,9 +1,10 @@
-//! What ranks leave in the backing, how it is shown, and how it is cleared.
+//! What ranks leave in the backing and on their nodes, how it is shown, and how it is cleared.
 
 use std::fs;
 use std::io::Write;
+use std::path::PathBuf;
 
-use plaitfs_tests::{Cluster, Run};
+use plaitfs_tests::{Cluster, Run, wait_until};
 
 use crate::backing::{self, assert_tidy, entries};
 use crate::unhurried;
@@ -90,4 +91,27 @@ fn the_records_of_a_forgotten_rank_go_to_lost_and_found() {
     assert_tidy(&cluster);
     assert!(backing::recover(&cluster, 0).succeeds().contains("lost+found"));
     assert_eq!([main_text(&cluster), backing::lost(&cluster)], ["synced\n", "pending\n"]);
+}
+
+#[test]
+fn a_cleaner_of_old_files_spares_the_journal_of_a_rank_that_has_run_for_weeks() {
+    let cluster = with_records(1);
+    let journal = &cluster[0].journal;
+    let files = || fs::read_dir(journal).unwrap().map(|entry| entry.unwrap().path());
+    // The lock last, since it is the one that the daemon watches.
+    let others = files().filter(|path| !path.ends_with("lock"));
+    let mut age = cluster.command("touch");
+    age.args(["--date", "40 days ago"]).args(others).arg(journal.join("lock")).succeeds();
+    let is_fresh = |path: PathBuf| {
+        let age = path.metadata().and_then(|meta| meta.modified()).map(|time| time.elapsed());
+        !matches!(age, Ok(Ok(age)) if age.as_secs() > 3600)
+    };
+    wait_until("the daemon has touched its files", || files().all(is_fresh));
+    cluster[0].kill();
+
+    let rule = cluster.root().join("clean.conf");
+    fs::write(&rule, format!("e {} - - - m:30d\n", journal.display())).unwrap();
+    cluster.command("systemd-tmpfiles").arg("--clean").arg(&rule).succeeds();
+    backing::recover(&cluster, 0).succeeds();
+    assert_eq!(main_text(&cluster), "synced\npending\n");
 }

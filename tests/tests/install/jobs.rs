@@ -6,6 +6,8 @@ use std::process::{Child, Command};
 use plaitfs_tests::{Cluster, Run, mounts, programs, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::machine::on_a_new_machine;
+
 /// A command that appends its name, and ends when `NAME.go` exists.
 struct Job<'a> {
     cluster: &'a Cluster,
@@ -116,4 +118,27 @@ fn recover_finds_every_dead_journal_on_the_node_and_leaves_live_ranks_alone() {
     assert!(output.contains("journal0") && output.contains("journal1"), "{output}");
     assert_eq!(cluster[2].read("all.log"), "a\nb\n");
     assert_eq!(recover.succeeds(), "no dead rank has a journal on this node\n");
+}
+
+#[test]
+fn jobs_leave_nothing_on_the_node_but_a_log_that_says_something() {
+    let script = r#"
+        plait=$FILE
+        mount -t tmpfs tmpfs /var/tmp
+        task() { "$plait" run shared "$1" --rail 127.0.0.1 -- bash -c 'echo line >> $0/all.log' "$1"; }
+        mkdir shared
+        # Tasks that come as others go meet each stage of the clearing up.
+        for job in 1 2; do
+            tasks=()
+            for delay in $(seq 0 0.04 0.44); do
+                (sleep "$delay"; task job$job) &
+                tasks+=($!)
+            done
+            for task in "${tasks[@]}"; do wait "$task"; done
+        done
+        wc -l < shared/all.log
+        find /var/tmp -mindepth 2
+        NOTIFY_SOCKET=$PWD/nowhere task job3
+        grep -o 'cannot notify' /var/tmp/*/*/log"#;
+    assert_eq!(on_a_new_machine(programs::plait().as_ref(), script), "24\ncannot notify\n");
 }

@@ -4,12 +4,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use plaitfs::survey;
+use plaitfs_engine::journal::JournalDir;
 use tokio::time::sleep;
 
 use super::{Mounted, RECOVERY_WAIT};
+use crate::rank::aside;
 use crate::{control, process};
 
 const TICK: Duration = Duration::from_secs(1);
+const FRESHEN_TICKS: u64 = 5;
 
 pub async fn keep_house(mounted: Rc<Mounted>) {
     let rank = &mounted.rank;
@@ -26,6 +29,10 @@ pub async fn keep_house(mounted: Rc<Mounted>) {
             outcome = outcome
                 .and(rank.beat().await)
                 .and_then(|()| process::rotate_log(&rank.card.journal_dir));
+        }
+        if tick % FRESHEN_TICKS == 0 {
+            let dir = rank.card.journal_dir.clone();
+            outcome = outcome.and(aside(move || JournalDir::freshen(&dir)).await);
         }
         let now = (rank.journal.usage(), rank.engine.status().await.counters);
         quiet_ticks = if std::mem::replace(&mut work, now) == now { quiet_ticks + 1 } else { 0 };

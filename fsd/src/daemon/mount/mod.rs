@@ -16,6 +16,7 @@ use plaitfs::places::Places;
 use plaitfs::profile;
 use plaitfs::report::RankReport;
 use plaitfs_config::Config;
+use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
@@ -28,7 +29,7 @@ use self::housekeeping::keep_house;
 use self::start::start;
 use crate::fs::Fs;
 use crate::network::RankCard;
-use crate::rank::{Rank, aside};
+use crate::rank::{CATALOG, Rank, aside};
 use crate::{fuse, process};
 
 /// How long `mount` waits for a dead rank's records to be merged. After that it happens in the background.
@@ -177,6 +178,11 @@ impl Running {
         });
         if self.config.profile {
             outcome = outcome.and(profile::save(&rank.backing, &mounted.report().await));
+        }
+        // Jobs put their ids in their mountpoints, so each would leave a directory on every node.
+        let for_one_job = mounted.manner.leased && self.config.journal.dir.is_none();
+        if for_one_job && outcome.is_ok() && process::log_is_routine(journal_dir) {
+            let _ = JournalDir::remove(journal_dir, &[CATALOG, process::LOG]);
         }
         if let Some(reply) = ending.reply {
             let (passing, passed) = oneshot::channel();

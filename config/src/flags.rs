@@ -8,7 +8,7 @@ pub struct Flags {
     /// Configuration file [default: ~/.config/plait/plait.toml, then /etc/plait/plait.toml]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Node-local directory for this rank's journal
+    /// Node-local directory for this rank's journal [default: one in /var/tmp/plait-UID]
     #[arg(long, value_name = "DIR")]
     pub journal_dir: Option<PathBuf>,
     /// Space that the journal may take [default: 1GiB]

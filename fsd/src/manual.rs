@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use plaitfs_engine::{Context, Result};
@@ -21,10 +21,20 @@ pub fn completions(shell: Shell) -> Result<()> {
 pub fn man_pages(dir: &Path) -> Result<()> {
     let (commands, helpers) = (dir.join("man1"), dir.join("man8"));
     let write = || {
+        let mut plait = Cli::command().disable_help_subcommand(true);
+        plait.build();
         std::fs::create_dir_all(&commands)?;
         std::fs::create_dir_all(&helpers)?;
-        clap_mangen::generate_to(Cli::command(), &commands)?;
-        Man::new(MountHelper::command()).section("8").generate_to(&helpers).map(drop)
+        clap_mangen::generate_to(with_usage(plait), &commands)?;
+        Man::new(with_usage(MountHelper::command())).section("8").generate_to(&helpers).map(drop)
     };
     write().context(|| format!("cannot write the man pages in {dir:?}"))
+}
+
+/// The generator's own synopsis leaves out `--` and the values of options.
+fn with_usage(mut command: Command) -> Command {
+    let usage = command.render_usage().to_string();
+    command
+        .override_usage(usage.trim_start_matches("Usage: ").to_owned())
+        .mut_subcommands(with_usage)
 }

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Arg, Args, Parser, Subcommand};
 use plaitfs_config::{Config, Flags, parse_duration};
 use plaitfs_engine::Result;
 
@@ -17,9 +17,24 @@ pub use self::output::{exit, invalid, print, warn};
 use crate::inspect::Inspect;
 use crate::sharing::{Ordered, Take};
 
+const EXAMPLES: &str = "\
+On every node:
+  plait mount /scratch/run42 /tmp/run42
+  echo hello >> /tmp/run42/all.log
+  plait unmount /tmp/run42
+
+Or in a Slurm job:
+  srun plait run /scratch/run42 /tmp/plait-$SLURM_JOB_ID -- PROGRAM
+
+Settings come from flags, then PLAIT_* variables, then ~/.config/plait/plait.toml or
+/etc/plait/plait.toml; `plait config show` lists them. `plait doctor` says what a node lacks.";
+
 /// Append to one file from every node of a cluster
+///
+/// Each node mounts one shared directory, the backing. Appends through a mount go into a journal on
+/// the node, and the nodes merge their journals into plain files in the backing.
 #[derive(Parser)]
-#[command(name = "plait", version)]
+#[command(name = "plait", version, after_long_help = EXAMPLES)]
 pub struct Cli {
     /// Report to the program that started this daemon, and wait for its word
     #[arg(long, hide = true)]
@@ -44,11 +59,15 @@ pub enum Command {
     /// Merge everything, then unmount
     #[command(alias = "umount")]
     Unmount {
+        /// The top of a mount on this node
         mountpoint: PathBuf,
         #[command(flatten)]
         wait: Wait,
     },
     /// Mount, run a command, merge and unmount. Commands on one node share one mount
+    ///
+    /// The mount goes when its last command ends. Signals are passed on to the command, and the status
+    /// is the command's: 125 if mounting or merging failed, 126 or 127 if the command could not be run.
     Run {
         #[command(flatten)]
         mount: Mount,
@@ -71,6 +90,7 @@ pub enum Command {
     },
     /// Show a mount's rank, rails and backlog; or a backing's ranks, dead journals and lost+found
     Status {
+        /// A path on a mount, or a shared directory
         #[arg(value_name = "MOUNTPOINT|BACKING")]
         path: PathBuf,
         /// Print JSON
@@ -88,19 +108,24 @@ pub enum Command {
     Inspect(Inspect),
     /// Compare the profiles that ranks left with `profile = true`
     Profile {
+        /// The shared directory
         backing: PathBuf,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Merge dead ranks' journals without mounting: all on this node, or the one that --journal-dir names
+    #[command(mut_args(hide_if_for_mounts))]
     Recover {
+        /// The shared directory
         backing: PathBuf,
         #[command(flatten)]
         flags: Flags,
     },
     /// Finish what crashes left, and drop state that nothing refers to
+    #[command(mut_args(hide_if_for_mounts))]
     Gc {
+        /// The shared directory
         backing: PathBuf,
         /// Give up on a rank that is dead for good: its id, or `all` for every rank that is not live.
         /// Should its journal turn up, the records go to lost+found
@@ -121,7 +146,10 @@ pub enum Command {
         mount: Mount,
     },
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages
     ManPages {
         /// Where man1 and man8 go, such as ~/.local/share/man
@@ -137,7 +165,10 @@ pub enum ConfigCommand {
         mount: Box<Mount>,
     },
     /// Validate a file
-    Check { file: PathBuf },
+    Check {
+        /// A TOML file, which is read without variables or flags over it
+        file: PathBuf,
+    },
 }
 
 #[derive(Args, Clone)]
@@ -158,6 +189,12 @@ pub struct Wait {
     timeout: Duration,
 }
 
+/// Commands that mount nothing accept these flags, so that one set of options serves every command.
+fn hide_if_for_mounts(arg: Arg) -> Arg {
+    let for_mounts = matches!(arg.get_long(), Some("allow-other" | "profile" | "metrics"));
+    arg.hide(for_mounts)
+}
+
 impl Mount {
     pub fn config(&self) -> Result<Config> {
         load(&Flags {
@@ -170,4 +207,32 @@ impl Mount {
 
 pub fn load(flags: &Flags) -> Result<Config> {
     Config::load(flags).map_err(invalid)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_and_argument_has_help() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            assert!(command.get_about().is_some(), "{command}");
+            for arg in command.get_arguments() {
+                assert!(arg.get_help().is_some(), "{} of {command}", arg.get_id());
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
+    }
+
+    #[test]
+    fn commands_that_mount_nothing_take_a_mounts_flags_without_offering_them() {
+        for name in ["recover", "gc"] {
+            let help = Cli::command().find_subcommand_mut(name).unwrap().render_help().to_string();
+            assert!(help.contains("--rail") && !help.contains("--metrics"), "{help}");
+            assert!(Cli::try_parse_from(["plait", name, "shared", "--metrics", "9477"]).is_ok());
+        }
+    }
 }

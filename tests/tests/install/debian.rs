@@ -30,6 +30,7 @@ fn every_command_has_a_man_page_and_completes_in_each_shell() {
         grep -x mount commands
         for command in $(grep -vx help commands); do man -w "plait-$command" >&2; done
         man plait-mount | grep -o -m1 -e --journal-dir
+        man plait-run | grep -o -m1 -e '-- <COMMAND>'
         man umount.fuse.plait | grep -o -m1 /etc/fstab
 
         source /usr/share/bash-completion/completions/plait
@@ -38,7 +39,7 @@ fn every_command_has_a_man_page_and_completes_in_each_shell() {
         printf '%s\n' "${COMPREPLY[@]}" | grep -v ^- | sort | diff - commands
         HOME=$PWD fish -c 'complete -C "plait "' | cut -f1 | sort | diff - commands
         zsh -fc 'autoload compinit; compinit -uD; echo $_comps[plait]'"#;
-    assert_eq!(once_installed(script), "mount\n--journal-dir\n/etc/fstab\n_plait\n");
+    assert_eq!(once_installed(script), "mount\n--journal-dir\n-- <COMMAND>\n/etc/fstab\n_plait\n");
 }
 
 #[test]

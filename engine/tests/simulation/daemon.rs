@@ -190,8 +190,10 @@ impl Mount {
         let shielded =
             world.scenario.climate != Climate::Stormy && world.ledger.victim != Some(self.node);
         if shielded && is_sync {
-            // Finding out that a rank has an older release costs deadlines of its own.
-            let limit = if world.scenario.dated.is_some() { 10 } else { 5 };
+            // Each rank that takes the file over spends a deadline, once, on finding out for itself
+            // that a member has an older release.
+            let learners = world.scenario.dated.map_or(0, |_| world.scenario.nodes as Time - 1);
+            let limit = 5 + learners * world.scenario.settings.deadline.as_secs() as Time;
             assert!(
                 world.now - started < limit * SECOND,
                 "a sync on node {} took over {limit} s",

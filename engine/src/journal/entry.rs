@@ -18,7 +18,7 @@ const LANES: u8 = 1;
 pub const HEADER_LEN: usize = size_of::<Header>();
 pub const ALIGN: usize = 8;
 
-const NO_TASK: u32 = u32::MAX;
+pub const NO_TASK: u32 = u32::MAX;
 const FIRST: u8 = 1;
 const LAST: u8 = 2;
 const CHECKED: std::ops::Range<usize> = 4..41;

@@ -5,7 +5,9 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use plaitfs_tests::bypass::{self, count_lines, scene};
-use plaitfs_tests::{Cluster, Run, programs, wait_until};
+use plaitfs_tests::{Cluster, Run, wait_until};
+
+use crate::backing;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -24,12 +26,6 @@ fn halted(cluster: &Cluster, file: &str) -> Child {
 fn end(mut child: Child, signal: Signal) -> Option<i32> {
     kill_process(Pid::from_child(&child), signal).unwrap();
     child.wait().unwrap().code()
-}
-
-fn recover(cluster: &Cluster) {
-    let mut recover = cluster.command(programs::plait());
-    recover.arg("recover").arg(&cluster[0].backing).arg("--journal-dir").arg(&cluster[0].journal);
-    recover.args(["--rail", "127.0.0.1"]).succeeds();
 }
 
 fn main_lines(cluster: &Cluster, file: &str) -> Vec<usize> {
@@ -61,7 +57,7 @@ fn a_record_that_was_begun_before_a_recovery_is_not_acknowledged_after_it() {
     let cluster = Cluster::of(1).start();
     let writer = halted(&cluster, "a.log");
     cluster[0].kill();
-    recover(&cluster);
+    backing::recover(&cluster, 0).succeeds();
     assert_eq!(end(writer, Signal::CONT), Some(Errno::NOTCONN.raw_os_error()));
     assert_eq!(main_lines(&cluster, "a.log"), [BEFORE_HALT]);
 }
@@ -91,7 +87,7 @@ fn a_daemon_that_is_killed_at_full_speed_loses_and_repeats_nothing() {
             Errno::from_raw_os_error(errno as i32),
             Errno::NOTCONN | Errno::CONNABORTED
         ));
-        recover(&cluster);
+        backing::recover(&cluster, 0).succeeds();
         let found = main_lines(&cluster, &file)[0];
         assert!((taken..=taken + 1).contains(&found), "{found} of {taken} lines are in {file}");
     }

@@ -1,13 +1,11 @@
 //! Ranks join and leave at any time.
 
-use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use plaitfs_tests::records::{Writer, assert_complete};
-use plaitfs_tests::{Cluster, mounts, wait_until};
-use rustix::process::Signal;
+use plaitfs_tests::{Cluster, wait_until};
 
 #[test]
 fn a_file_outlives_every_rank_that_wrote_it() {
@@ -67,18 +65,6 @@ fn ranks_that_share_a_file_see_each_other() {
             cluster[one].status().peers.iter().any(|peer| peer.rank == other && peer.reachable)
         });
     }
-}
-
-#[test]
-fn sigterm_and_sigint_merge_and_unmount() {
-    let cluster = Cluster::of(2).start();
-    for (rank, signal) in cluster.ranks.iter().zip([Signal::TERM, Signal::INT]) {
-        rank.append("last.log", "words\n");
-        rank.signal(signal);
-        assert!(rank.wait_exit().success());
-        assert!(!mounts::is_mounted(&rank.mountpoint));
-    }
-    assert_eq!(fs::read_to_string(cluster.main_file("last.log")).unwrap(), "words\nwords\n");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::format::Writer;
+use crate::journal::entry::NO_TASK;
 use crate::journal::log::Location;
 use crate::journal::{Memory, StreamInfo};
 
@@ -17,7 +18,6 @@ pub const LEN: usize = size_of::<Layout>();
 
 /// A path only names bytes in `lost+found`, so its end will do.
 const MAX_PATH: usize = 200;
-const NO_TASK: u32 = u32::MAX;
 const RULES: [Records; 3] = [Records::Writes, Records::Lines, Records::Close];
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]

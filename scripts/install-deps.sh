@@ -33,6 +33,10 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+may_install() {
+    as_root true 2>/dev/null
+}
+
 at_least() {
     printf '%s\n' "$2" "$1" | sort --version-sort --check=quiet
 }
@@ -50,6 +54,10 @@ install() {
             missing+=("$package")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
+    if ! may_install; then
+        echo "install-deps: no root here; assuming the equivalents of: ${missing[*]}" >&2
+        return
+    fi
     echo "install-deps: installing ${missing[*]}" >&2
     update
     # The rigs run their own NFS, GlusterFS and Slurm servers, so the host's must not start.
@@ -74,6 +82,10 @@ install_rust() {
     if present=$(cargo --version 2>/dev/null | cut -d' ' -f2); then
         at_least "$present" "$wanted" && return
         echo "install-deps: Rust $present is older than $wanted; update it (rustup update)" >&2
+        exit 1
+    fi
+    if ! may_install; then
+        echo "install-deps: there is no cargo; install Rust $wanted or later with rustup" >&2
         exit 1
     fi
     update

@@ -18,8 +18,8 @@ pub fn add_panel(size: &'static str, rates: Vec<(&'static str, f64)>) {
 
 fn brief(rate: f64) -> String {
     let (value, unit) = match rate {
-        1e6.. => (rate / 1e6, "M"),
-        1e3.. => (rate / 1e3, "k"),
+        999_500.0.. => (rate / 1e6, "M"),
+        999.5.. => (rate / 1e3, "k"),
         _ => (rate, ""),
     };
     format!("{}{unit}", if value < 10.0 { (value * 10.0).round() / 10.0 } else { value.round() })
@@ -45,7 +45,7 @@ pub fn svg() -> Option<String> {
         let mut marks = String::new();
         for tick in (low as i32..=high as i32).map(|power| 10_f64.powi(power)) {
             text(x(tick), bottom + 14.0, r##"text-anchor="middle" fill="#666""##, &brief(tick));
-            writeln!(marks, r##"<path d="M{} {first}V{bottom}" stroke="#0002"/>"##, x(tick))
+            writeln!(marks, r##"<path d="M{} {first}V{bottom}" stroke="#ddd"/>"##, x(tick))
                 .unwrap();
         }
         for (row, (name, rate)) in rates.iter().enumerate() {

@@ -12,7 +12,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Rank, mounts, patience, programs};
+use crate::{Rank, Run, mounts, patience, programs};
 
 /// Tests take turns. A child inherits every open file of this process until it has started, and a
 /// new mount namespace every mount, so one test could keep another's mount busy.
@@ -127,6 +127,17 @@ impl Cluster {
     #[track_caller]
     pub fn unmount_all(&self) {
         self.ranks.iter().for_each(Rank::unmount);
+    }
+
+    /// Runs a script on every rank's mount at once, with `$RANK` and `$ROOT` set.
+    pub fn on_every_rank(&self, script: &str) {
+        std::thread::scope(|scope| {
+            for (number, rank) in self.ranks.iter().enumerate() {
+                let mut command = rank.bash(script);
+                command.env("RANK", number.to_string()).env("ROOT", self.root());
+                scope.spawn(move || command.succeeds());
+            }
+        });
     }
 
     /// The live processes that descend from the cluster's commands, detached ones too.

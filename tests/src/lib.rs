@@ -5,6 +5,7 @@
 //! | `PLAIT_TEST_BIN_DIR` | where `plait` is, if not beside the running program |
 //! | `PLAIT_TEST_BACKINGS` | views of one shared directory through different clients, with `:` between |
 //! | `PLAIT_TEST_PATIENCE` | multiplies every deadline, for slow machines |
+//! | `PLAIT_MODEL_SEEDS` | how many random histories are compared with the model |
 //! | `PLAIT_TEST_SEED`, `PLAIT_TEST_FAULTS` | the seed and the number of the random kills and suspensions |
 
 pub mod bypass;

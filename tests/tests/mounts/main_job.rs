@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use plaitfs_tests::records::{Writer, assert_complete};
-use plaitfs_tests::{Cluster, Run, wait_until};
+use plaitfs_tests::{Cluster, wait_until};
 
 #[test]
 fn eight_writers_on_four_ranks_leave_each_record_once_whole_and_in_order() {
@@ -57,19 +57,10 @@ fn assert_counts_up(text: &str, prefix: &str, count: usize) {
     assert_eq!(found, (1..=count).map(|n| n.to_string()).collect::<Vec<_>>(), "{prefix}");
 }
 
-/// Runs a script on every rank at once, with the rank's number in `$RANK`.
-fn on_every_rank(cluster: &Cluster, script: &str) {
-    thread::scope(|scope| {
-        for (number, rank) in cluster.ranks.iter().enumerate() {
-            scope.spawn(move || rank.bash(script).env("RANK", number.to_string()).succeeds());
-        }
-    });
-}
-
 #[test]
 fn bash_appends_from_three_ranks_at_once() {
     let cluster = Cluster::of(3).start();
-    on_every_rank(&cluster, r#"for n in {1..200}; do echo "rank $RANK line $n" >> run.log; done"#);
+    cluster.on_every_rank(r#"for n in {1..200}; do echo "rank $RANK line $n" >> run.log; done"#);
     let text = cluster[1].read("run.log");
     assert_eq!(text.lines().count(), 600);
     (0..3).for_each(|rank| assert_counts_up(&text, &format!("rank {rank} line "), 200));
@@ -84,7 +75,7 @@ logging.basicConfig(filename="app.log", format="%(levelname)s %(name)s %(message
 for n in range(1, 501):
     logging.getLogger("rank" + os.environ["RANK"]).warning("%d", n)
 '"#;
-    on_every_rank(&cluster, script);
+    cluster.on_every_rank(script);
     let text = cluster[2].read("app.log");
     assert_eq!(text.lines().count(), 1500);
     (0..3).for_each(|rank| assert_counts_up(&text, &format!("WARNING rank{rank} "), 500));
@@ -103,7 +94,7 @@ fn builds_on_two_ranks_log_what_they_log_on_a_local_disk() {
     fs::write(project.join("part.c"), "int part(void) { int unused; return 0; }\n").unwrap();
     let build = |log: &str| {
         let make = format!("env -u MAKEFLAGS make -B -C '{}'", project.display());
-        on_every_rank(&cluster, &format!("{make} NAME=rank$RANK >> {log} 2>&1"));
+        cluster.on_every_rank(&format!("{make} NAME=rank$RANK >> {log} 2>&1"));
     };
     build("build.log");
     build("../local$RANK.out");

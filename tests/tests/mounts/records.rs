@@ -10,20 +10,6 @@ use rustix::fs::{OFlags, fcntl_setfl};
 
 const LINES: usize = 3000;
 
-/// Runs a script on every rank at once, with `$RANK` and `$ROOT` set.
-fn together(cluster: &Cluster, script: &str) {
-    std::thread::scope(|scope| {
-        for (number, rank) in cluster.ranks.iter().enumerate() {
-            let mut command = rank.bash(script);
-            command
-                .env("RANK", number.to_string())
-                .env("ROOT", cluster.root())
-                .env("N", LINES.to_string());
-            scope.spawn(move || command.succeeds());
-        }
-    });
-}
-
 /// Requires the lines `RANK,NUMBER,padding`, from 1 to `count` in order for each of three ranks.
 #[track_caller]
 fn assert_lines_whole(text: &str, count: usize) {
@@ -51,17 +37,15 @@ fn buffered_and_unbuffered_programs_tear_no_line() {
         }"#;
     fs::write(cluster.root().join("stdio.c"), stdio).unwrap();
     cluster.command("cc").args(["-o", "stdio", "stdio.c"]).succeeds();
-    together(
-        &cluster,
-        r#"seq -f "$RANK,%g,padding" $N > $ROOT/big$RANK
+    let script = r#"seq -f "$RANK,%g,padding" $N > $ROOT/big$RANK
         $ROOT/stdio $RANK $N
         awk '{ print >> "awk.csv" }' $ROOT/big$RANK
         dd if=$ROOT/big$RANK bs=777 status=none | tee -a tee.log > /dev/null
         cat $ROOT/big$RANK >> cat.log
         dd if=$ROOT/big$RANK of=dd.csv bs=333 oflag=append conv=notrunc status=none
         python3 -u -c "for i in range($N): print($RANK, i + 1, 'padding', sep=',')" >> python.log
-        sed 's/$/\r/' $ROOT/big$RANK | dd of=crlf.csv bs=50 iflag=fullblock oflag=append conv=notrunc status=none"#,
-    );
+        sed 's/$/\r/' $ROOT/big$RANK | dd of=crlf.csv bs=50 iflag=fullblock oflag=append conv=notrunc status=none"#;
+    cluster.on_every_rank(&format!("N={LINES}\n{script}"));
     for name in ["stdio.log", "awk.csv", "tee.log", "cat.log", "dd.csv", "python.log", "crlf.csv"] {
         assert_lines_whole(&cluster[0].read(name), LINES);
     }
@@ -71,8 +55,7 @@ fn buffered_and_unbuffered_programs_tear_no_line() {
 #[test]
 fn gzip_members_from_three_ranks_make_a_valid_archive() {
     let cluster = Cluster::of(3).start();
-    together(
-        &cluster,
+    cluster.on_every_rank(
         "for i in 1 2 3; do head -c 1500000 /dev/urandom | gzip -1 -c >> all.gz; done",
     );
     assert_eq!(cluster[1].bash("gzip -t all.gz; zcat all.gz | wc -c").succeeds(), "13500000\n");
@@ -95,7 +78,7 @@ fn fortran_loses_no_line_with_a_shared_pointer() {
         end";
     fs::write(cluster.root().join("append.f90"), program).unwrap();
     cluster.command("gfortran").args(["-w", "-o", "append", "append.f90"]).succeeds();
-    together(&cluster, "$ROOT/append $RANK");
+    cluster.on_every_rank("$ROOT/append $RANK");
     assert_lines_whole(&cluster[2].read("out.dat"), 300);
 }
 

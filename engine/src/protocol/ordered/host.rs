@@ -21,6 +21,8 @@ use crate::{Error, FileId, FileKey, RankId, Result, Stamp};
 
 /// Offers that a host remembers, with or without a verdict.
 const MAX_SEATED: usize = 1 << 20;
+/// Ranks whose forgotten offers a host keeps count of.
+const MAX_FORGOTTEN: usize = 1 << 16;
 /// The blocks of a round, which one frame must list: 4 TiB of full ones.
 const MAX_BLOCKS: u64 = 1 << 20;
 /// How many runs of missing tasks an error names.
@@ -37,6 +39,8 @@ pub struct Hosting {
     /// The rounds that still lack a task.
     open: RefCell<BTreeMap<Venue, Gathering>>,
     seated: RefCell<BTreeMap<(RankId, u64), Rc<Seated>>>,
+    /// For each rank, its latest offer that had a verdict and was then forgotten.
+    forgotten: RefCell<BTreeMap<RankId, u64>>,
     tended: Cell<bool>,
 }
 
@@ -97,6 +101,20 @@ impl Hosting {
         open.remove(&venue)
     }
 
+    fn forget(&self, seated: &Seated) {
+        let mut forgotten = self.forgotten.borrow_mut();
+        if forgotten.len() >= MAX_FORGOTTEN {
+            forgotten.pop_first();
+        }
+        let latest = forgotten.entry(seated.rank).or_default();
+        *latest = seated.offer.number.max(*latest);
+    }
+
+    /// A new offer that is taken for an old one is simply made again, under a higher number.
+    fn may_have_forgotten(&self, rank: RankId, number: u64) -> bool {
+        self.forgotten.borrow().get(&rank).is_some_and(|latest| number <= *latest)
+    }
+
     /// Does nothing once the offer's round is complete.
     fn unseat(&self, seated: &Rc<Seated>) {
         let Some(mut gathering) = self.take_gathering(seated) else { return };
@@ -140,7 +158,8 @@ impl Core {
             if let Some(seated) = self.hosting.seated.borrow().get(&(from, offer.number)) {
                 break seated.clone();
             }
-            if stance == Stance::Bound {
+            // A rank that was suspended sends again what it sent before it was bound.
+            if stance == Stance::Bound || self.hosting.may_have_forgotten(from, offer.number) {
                 return Ok(Verdict::Lost);
             }
             if self.leaving.get() {
@@ -214,10 +233,14 @@ impl Core {
             let before = self.now();
             self.runtime.sleep(patience).await;
             hosting.seated.borrow_mut().retain(|_, seated| {
-                if seated.heard.get() <= before {
-                    hosting.unseat(seated);
+                if seated.heard.get() > before {
+                    return true;
                 }
-                seated.heard.get() > before || seated.is_pending()
+                if !seated.is_pending() {
+                    hosting.forget(seated);
+                }
+                hosting.unseat(seated);
+                seated.is_pending()
             });
         }
         hosting.tended.set(false);

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use super::calls::{is_silence, unexpected};
 use super::holds::Hold;
 use super::message::{BlockPlan, File, Leg, Reply, Request, Slice, Ticket};
+use super::stage::Filling;
 use super::{Core, MAX_BLOCK};
 use crate::backing::Op;
 use crate::format::frame::{Block, Pin};
@@ -114,8 +115,8 @@ impl Core {
             for (plan, bytes) in
                 group.iter().zip(gathered.into_iter().collect::<Result<Vec<_>, _>>()?)
             {
-                let block = self.reserve(hold, plan.offset, &bytes).await;
-                extents.push((block.staged_at, bytes));
+                let (block, filling) = self.reserve(hold, plan.offset, bytes).await;
+                extents.push(filling);
                 blocks.push(block);
             }
             if let Some(deferred) = &mut *hold.deferred.borrow_mut() {
@@ -148,10 +149,10 @@ impl Core {
         Ok(bytes)
     }
 
-    async fn reserve(&self, hold: &Hold, offset: u64, bytes: &Bytes) -> Block {
-        let (block, extent) = self.allocate_block(offset, bytes).await;
-        hold.keep(extent);
-        block
+    async fn reserve(&self, hold: &Hold, offset: u64, bytes: Bytes) -> (Block, Filling) {
+        let (block, extent) = self.allocate_block(offset, &bytes).await;
+        hold.keep(extent.clone());
+        (block, (extent, bytes))
     }
 
     pub(super) async fn stage_bytes(
@@ -160,8 +161,8 @@ impl Core {
         offset: u64,
         bytes: Bytes,
     ) -> Result<Block> {
-        let block = self.reserve(hold, offset, &bytes).await;
-        self.write_stage(vec![(block.staged_at, bytes)]).await?;
+        let (block, filling) = self.reserve(hold, offset, bytes).await;
+        self.write_stage(vec![filling]).await?;
         Ok(block)
     }
 

@@ -8,14 +8,13 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use bytes::Bytes;
 use futures::future::join_all;
 use rustix::io::Errno;
 
 use super::Core;
 use super::message::{Ask, File, Ticket};
 use super::runtime::Semaphore;
-use super::stage::Extent;
+use super::stage::{Extent, Filling};
 use crate::backing::Op;
 use crate::format::frame::Block;
 use crate::{Epoch, Error, Result, Stamp};
@@ -29,7 +28,7 @@ pub struct Hold {
     /// For an aggregator: what it is to write.
     pub blocks: RefCell<Vec<Block>>,
     /// Extents that are to be written to the stage log with the frame, if this rank is the owner too.
-    pub deferred: RefCell<Option<Vec<(u64, Bytes)>>>,
+    pub deferred: RefCell<Option<Vec<Filling>>>,
     pub turn: Semaphore,
     extents: RefCell<Vec<Rc<Extent>>>,
     fenced: Cell<bool>,
@@ -38,8 +37,8 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn keep(&self, extent: impl Into<Rc<Extent>>) {
-        self.extents.borrow_mut().push(extent.into());
+    pub fn keep(&self, extent: Rc<Extent>) {
+        self.extents.borrow_mut().push(extent);
     }
 
     pub fn is_fenced(&self) -> bool {

@@ -59,6 +59,9 @@ pub struct Extent {
     range: Range<u64>,
 }
 
+/// An extent, and the bytes that are to be written there.
+pub type Filling = (Rc<Extent>, Bytes);
+
 impl Extent {
     pub fn at(&self) -> u64 {
         self.range.start
@@ -132,7 +135,11 @@ impl Core {
         }
     }
 
-    pub(super) async fn write_stage(&self, extents: Vec<(u64, Bytes)>) -> Result<()> {
+    /// Keeps the extents until the write returns. Their holds may end meanwhile, and a slow write must not
+    /// land on another epoch's bytes.
+    pub(super) async fn write_stage(&self, fillings: Vec<Filling>) -> Result<()> {
+        let extents: Vec<_> =
+            fillings.iter().map(|(extent, bytes)| (extent.at(), bytes.clone())).collect();
         let (started, len) =
             (self.now(), extents.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>());
         self.run(Op::Write { name: Name::stage(self.me), create: true, extents }).await?;
@@ -144,10 +151,10 @@ impl Core {
     }
 
     /// Finds room in the stage log for bytes that are bound for `offset`.
-    pub(super) async fn allocate_block(&self, offset: u64, bytes: &Bytes) -> (Block, Extent) {
+    pub(super) async fn allocate_block(&self, offset: u64, bytes: &Bytes) -> (Block, Rc<Extent>) {
         let extent =
             self.stage.allocate(Zone::Data, bytes.len()).await.expect("the data zone has no end");
-        (self.block(offset, bytes, &extent), extent)
+        (self.block(offset, bytes, &extent), Rc::new(extent))
     }
 
     /// Describes `bytes` as staged in `extent`, and bound for `offset`.

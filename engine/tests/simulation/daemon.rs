@@ -86,6 +86,7 @@ impl World {
             traffic: Default::default(),
             commands: BTreeMap::new(),
             operations: BTreeMap::new(),
+            staging: BTreeMap::new(),
             timeout: None,
             stopped_cleanly: false,
         });

@@ -76,6 +76,23 @@ fn every_seed_keeps_the_promises() {
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }
 
+#[track_caller]
+fn assert_kept(seeds: &[u64]) {
+    for seed in seeds {
+        assert_eq!(broken_promise(*seed, |_| ()), None, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_deposed_owners_slow_write_to_its_stage_log_spoils_no_later_epoch() {
+    assert_kept(&[6706, 6857, 52798]);
+}
+
+#[test]
+fn a_task_that_was_suspended_while_its_round_landed_learns_of_it() {
+    assert_kept(&[16147, 37153, 46353, 52173]);
+}
+
 #[test]
 fn a_seed_replays_identically() {
     let digests = || (0..20).map(|seed| run(seed, |_| ())).collect::<Vec<_>>();

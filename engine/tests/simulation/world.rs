@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash};
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
 use parking_lot::Mutex;
 use plaitfs_engine::backing::{Op, Output};
+use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::journal::Journal;
 use plaitfs_engine::protocol::{Action, Event, Message, Outcome, Rank};
 use plaitfs_engine::{RankId, Result, Stamp};
@@ -56,8 +58,30 @@ pub struct Daemon {
     pub commands: BTreeMap<u64, oneshot::Sender<Result<Outcome>>>,
     /// Those that users make themselves, not through the rank.
     pub operations: BTreeMap<u64, oneshot::Sender<Result<Output>>>,
+    /// The parts of its stage log that each unfinished operation changes.
+    pub staging: BTreeMap<u64, Vec<Range<u64>>>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
+}
+
+impl Daemon {
+    /// Operations land in any order, so no two that are under way may change the same staged bytes.
+    fn begin(&mut self, id: u64, op: &Op) {
+        let ranges: Vec<_> = match op {
+            Op::Write { name, extents, .. } if *name == Name::stage(self.id) => {
+                extents.iter().map(|(at, bytes)| *at..at + bytes.len() as u64).collect()
+            }
+            Op::SetLen { name, len } if *name == Name::stage(self.id) => {
+                std::iter::once(*len..u64::MAX).collect()
+            }
+            _ => return,
+        };
+        for busy in self.staging.values().flatten() {
+            let clear = |range: &Range<u64>| range.end <= busy.start || busy.end <= range.start;
+            assert!(ranges.iter().all(clear), "staged bytes {busy:?} are reused under a write");
+        }
+        self.staging.insert(id, ranges);
+    }
 }
 
 /// Something that is due to happen to a daemon.
@@ -206,6 +230,7 @@ impl World {
             match action {
                 Action::Send { to, message } => self.send(daemon, to, message),
                 Action::Perform { id, op } => {
+                    self.daemons[daemon].begin(id, &op);
                     let traffic = &mut self.daemons[daemon].traffic;
                     traffic.operations += 1;
                     if let Op::Write { extents, .. } = &op {
@@ -280,6 +305,7 @@ impl World {
     }
 
     fn complete(&mut self, daemon: usize, id: u64, op: &Op, result: Result<Output, Errno>) {
+        self.daemons[daemon].staging.remove(&id);
         let rank = self.daemons[daemon].id;
         trace!(self, "{rank:?} {}", describe(op, &result));
         let result =

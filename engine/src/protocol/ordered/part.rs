@@ -123,10 +123,10 @@ impl Core {
             return Err(Error::new(Errno::FBIG, "a part may have at most 1 TiB"));
         }
         let (block, extent) = self.allocate_block(part.len(), &bytes).await;
-        self.write_stage(vec![(block.staged_at, bytes)]).await?;
+        self.write_stage(vec![(extent.clone(), bytes)]).await?;
         let crc = crc32fast::Hasher::new_with_initial_len(block.crc, block.len.into());
         part.crc.borrow_mut().combine(&crc);
-        part.blocks.borrow_mut().push((block, Rc::new(extent)));
+        part.blocks.borrow_mut().push((block, extent));
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use crate::format::listing::{Head, Item, Listing, Phase};
 use crate::protocol::holds::Hold;
 use crate::protocol::message::{Standing, Terms};
 use crate::protocol::runtime::backoff;
-use crate::protocol::stage::Zone;
+use crate::protocol::stage::{Filling, Zone};
 use crate::{Error, Result};
 
 impl Owner {
@@ -77,7 +77,7 @@ impl Owner {
         &self,
         frame: &mut Frame,
         (index_at, entries): (u64, &Bytes),
-        mut extents: Vec<(u64, Bytes)>,
+        mut extents: Vec<Filling>,
         reserve: bool,
     ) -> Result<(Rc<Hold>, u64)> {
         let (core, epoch) = (&self.core, frame.state.epoch);
@@ -85,7 +85,7 @@ impl Owner {
             (core.hold(self.file, epoch, epoch.next()), core.hold(self.file, epoch, epoch));
         let allocate = async |zone, len| {
             let extent = core.stage.allocate(if reserve { Zone::Reserve } else { zone }, len).await;
-            extent.ok_or_else(|| {
+            extent.map(Rc::new).ok_or_else(|| {
                 Error::new(Errno::NOSPC, "the backing is full, and so is this rank's reserve")
             })
         };
@@ -93,13 +93,13 @@ impl Owner {
             if !entries.is_empty() {
                 let extent = allocate(Zone::Data, entries.len()).await?;
                 frame.index = Some(core.block(index_at, entries, &extent));
-                extents.push((extent.at(), entries.clone()));
+                extents.push((extent.clone(), entries.clone()));
                 for_entries.keep(extent);
             }
             let bytes = frame.encode();
             let extent = allocate(Zone::Frames, bytes.len()).await?;
             let at = extent.at();
-            extents.push((at, bytes.into()));
+            extents.push((extent.clone(), bytes.into()));
             for_frame.keep(extent);
             core.write_stage(extents).await.map(|()| at)
         };

@@ -69,14 +69,16 @@ fn a_changed_file_is_never_served_stale() {
             assert!(found == bytes, "stale after {what}");
         }
     };
+    let mut before = 0;
     for round in 0..8 {
-        let before = totals(&cluster.ranks).0;
         wait_until("stripes are being kept", || {
             // Before Linux 6.6 the kernel would answer from its own cache.
             readers.iter().for_each(|reader| fadvise(reader, 0, None, Advice::DontNeed).unwrap());
             check(&bytes, "no change");
             totals(&cluster.ranks).0 >= before + bytes.len()
         });
+        // Counted from before the change, since a slow first read of it may keep stripes already.
+        before = totals(&cluster.ranks).0;
         let at = round * 300_000;
         bytes[at] ^= 1;
         // The first append makes the file active, after which changes are epochs.

@@ -84,7 +84,8 @@ impl Core {
             // NFS may say so of a removal that happened.
             Err(error) if error.is_missing() => {
                 listing = self.listing(key).await?;
-                if listing.head().is_some() {
+                // An alias is that of another file, which has moved to this inode number since.
+                if listing.head().is_some() || listing.alias().is_some() {
                     return Ok(false);
                 }
                 return self.clear(&listing).await.map(|()| false);

@@ -94,6 +94,11 @@ fn a_task_that_was_suspended_while_its_round_landed_learns_of_it() {
 }
 
 #[test]
+fn a_late_removal_spares_the_file_that_has_moved_to_the_same_inode_number() {
+    assert_kept(&[76386]);
+}
+
+#[test]
 fn a_seed_replays_identically() {
     let digests = || (0..20).map(|seed| run(seed, |_| ())).collect::<Vec<_>>();
     let first = digests();

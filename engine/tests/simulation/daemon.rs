@@ -194,7 +194,11 @@ impl Mount {
             // Each rank that takes the file over spends a deadline, once, on finding out for itself
             // that a member has an older release.
             let learners = world.scenario.dated.map_or(0, |_| world.scenario.nodes as Time - 1);
-            let limit = 5 + learners * world.scenario.settings.deadline.as_secs() as Time;
+            // Behind relays, so may one that takes it over before any epoch has recorded a loss.
+            let relayed = world.scenario.tree.threshold < world.scenario.nodes;
+            let handed_over = relayed && world.scenario.edit > 0.0 && world.ledger.victim.is_some();
+            let deadlines = learners + Time::from(handed_over);
+            let limit = 5 + deadlines * world.scenario.settings.deadline.as_secs() as Time;
             assert!(
                 world.now - started < limit * SECOND,
                 "a sync on node {} took over {limit} s",

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use plaitfs_engine::backing::{Backing, Card};
+use plaitfs_engine::backing::{Backing, Card, TOUCH};
 use plaitfs_engine::format::layout::{LOST, Name, STATE_DIR, TEMP};
 use plaitfs_engine::journal::{Host, JournalDir, Occupancy};
 use plaitfs_engine::{Context, RankId, Result, Stamp};
-use rustix::fs::{AtFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::AtFlags;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
@@ -66,9 +66,7 @@ pub fn this_host() -> Host {
 
 /// Sets a time to that of the backing's server, and gives it.
 pub fn touch(backing: &Backing, name: &Name) -> Result<SystemTime> {
-    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-    let times = Timestamps { last_access: now, last_modification: now };
-    rustix::fs::utimensat(backing.root(), name.to_string(), &times, AtFlags::SYMLINK_NOFOLLOW)?;
+    rustix::fs::utimensat(backing.root(), name.to_string(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW)?;
     modified(backing, name)
 }
 

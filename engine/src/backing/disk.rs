@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
-use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::caches::{drop_cached, refresh_attributes};
@@ -13,6 +13,12 @@ use super::{Backing, Op, Output, Stat, birth_of, fd_path};
 use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::{Context, FileKey, Result};
+
+/// Sets both of a file's times to the present, on the clock of whatever stores it.
+pub const TOUCH: Timestamps = {
+    let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+    Timestamps { last_access: now, last_modification: now }
+};
 
 /// Fills `buffer`, and gives the count, which is short only at the end of the file.
 pub fn read_into(file: &File, buffer: &mut [u8], offset: u64) -> std::io::Result<usize> {

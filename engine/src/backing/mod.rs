@@ -11,7 +11,7 @@ mod root;
 mod tests;
 
 pub use cards::Card;
-pub use disk::read_into;
+pub use disk::{TOUCH, read_into};
 pub use identity::birth_of;
 pub use op::{Anchor, Op, Output, Stat};
 pub use root::{Backing, fd_path, random_bytes};

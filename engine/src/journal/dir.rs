@@ -6,14 +6,14 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::{AtFlags, CWD};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::files::{Files, SEGMENT, map, private};
 use super::lanes::{self, Lanes};
 use super::{Damage, Geometry, Host, Journal, Storage};
-use crate::backing::Backing;
+use crate::backing::{Backing, TOUCH};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
 use crate::{BackingId, Context, Error, RankId, Result, Stamp};
@@ -210,10 +210,8 @@ impl JournalDir {
         if touched.context(doing)?.elapsed().is_ok_and(|age| age < FRESH_FOR) {
             return Ok(());
         }
-        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        let times = Timestamps { last_access: now, last_modification: now };
         for entry in fs::read_dir(path).context(doing)? {
-            match rustix::fs::utimensat(CWD, entry?.path(), &times, AtFlags::SYMLINK_NOFOLLOW) {
+            match rustix::fs::utimensat(CWD, entry?.path(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) => {}
                 touched => touched.context(doing)?,
             }

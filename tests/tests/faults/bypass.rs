@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use plaitfs_tests::bypass::{self, count_lines, scene};
 use plaitfs_tests::{Cluster, Run, wait_until};
-
-use crate::backing;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
+
+use crate::backing;
 
 /// The lines that the scene `halt` writes before the one in which it stops.
 const BEFORE_HALT: usize = 20;

@@ -11,9 +11,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use plaitfs_config::Pointer;
 use plaitfs_engine::Result;
-use plaitfs_engine::backing::read_into;
+use plaitfs_engine::backing::{TOUCH, read_into};
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
-use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom, Timespec, Timestamps};
+use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::attrs::View;
@@ -114,8 +114,7 @@ impl Fs {
         file.write_all_at(bytes, offset)?;
         // The file's times are those of the write's start. Collective readers may have kept stripes since.
         if started.elapsed() > TICK / 4 {
-            let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-            let _ = fs::futimens(&file, &Timestamps { last_access: now, last_modification: now });
+            let _ = fs::futimens(&file, &TOUCH);
         }
         Ok(())
     }

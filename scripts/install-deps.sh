@@ -11,14 +11,14 @@ packages_of() {
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
         test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
-            strace environment-modules man-db systemd zsh fish ;;
+            strace bindfs environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;
         gluster) echo "$(packages_of test)" glusterfs-server ;;
         mpich) echo "$(packages_of build)" mpich libmpich-dev ;;
         slurm) echo "$(packages_of test)" slurmctld slurmd slurm-client munge ;;
-        bench) echo "$(packages_of gluster)" "$(packages_of mpich)" bindfs ;;
+        bench) echo "$(packages_of gluster)" "$(packages_of mpich)" ;;
         *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, mpich, slurm or bench" >&2
             exit 2 ;;
     esac

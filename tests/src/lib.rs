@@ -17,6 +17,7 @@ pub mod programs;
 mod rank;
 pub mod records;
 pub mod status;
+pub mod view;
 mod wait;
 
 pub use cluster::{Builder, Cluster};

@@ -1,6 +1,7 @@
 # Each target installs the system packages that it needs.
 #
 #   make test ONLY=main_job    only the tests or benchmarks with that word in their names
+#   make test-nfs NFS_VERSION=3 NFS_OPTIONS=nocto    another protocol version, or more mount options
 
 export PATH := $(PATH):$(HOME)/.cargo/bin
 # MPICH may be installed too, and own the plain name.
@@ -14,6 +15,8 @@ SUITES ?= mounts faults
 SOAK_ROUNDS ?= 10
 SOAK_SEEDS ?= 200000
 FUZZ_SECONDS ?= 600
+NFS_VERSION ?= 4.2
+NFS_RIG := with-nfs.sh --nfs-version $(NFS_VERSION) $(if $(NFS_OPTIONS),--options $(NFS_OPTIONS))
 # Every debug build selects the whole workspace with its tests. Any other choice gives the
 # dependencies other features, and so compiles them again.
 TEST := cargo test --workspace
@@ -45,7 +48,7 @@ lint: deps-lint
 	scripts/lint.sh
 
 test-nfs: deps-nfs debug-build
-	$(MOUNT_TESTS) $(call inside,with-nfs.sh) -- $(SHARED_BACKING_TESTS)
+	$(MOUNT_TESTS) $(call inside,$(NFS_RIG)) -- $(SHARED_BACKING_TESTS)
 
 test-gluster: deps-gluster debug-build
 	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)
@@ -70,6 +73,8 @@ fuzz: deps-build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 soak: test test-mpich test-gluster test-nfs test-slurm test-install fuzz
+	$(MAKE) test-nfs NFS_VERSION=3
+	$(MAKE) test-nfs NFS_OPTIONS=nocto
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) $(TEST) --test simulation -- --nocapture every_seed
 	for round in $$(seq $(SOAK_ROUNDS)); do \
 		PLAIT_TEST_SEED=$$round $(MOUNT_TESTS) -- $(ONLY) || exit; done

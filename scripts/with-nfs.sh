@@ -1,14 +1,28 @@
 #!/bin/bash
 # Runs a command on a machine with four real NFS clients of one export.
 #
-#   scripts/with-nfs.sh COMMAND...
+#   scripts/with-nfs.sh [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] COMMAND...
 #
+# The version is 4.2 unless given. The options, such as nocto, are added to each client's.
 # The machine is Debian's kernel under emulation, with no network device and this host's files
 # read-only. PLAIT_TEST_BACKINGS names the four client mounts and TMPDIR a local disk. The command's
 # output and errors both arrive on standard output, and its status is this script's.
 # PLAIT_NFS_TIMEOUT limits the whole run, in seconds.
 set -euo pipefail
-[ $# -gt 0 ] || { echo "usage: $0 COMMAND..." >&2; exit 2; }
+usage() {
+    echo "usage: $0 [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] COMMAND..." >&2
+    exit 2
+}
+nfs_version=4.2 options=
+while [[ ${1-} = --* ]]; do
+    case $1=${2-} in
+        --nfs-version=3 | --nfs-version=4.[012]) nfs_version=$2 ;;
+        --options=?*) options=$2 ;;
+        *) usage ;;
+    esac
+    shift 2
+done
+[ $# -gt 0 ] || usage
 scripts=$(cd "$(dirname "$0")" && pwd)
 cache=$(realpath -m "${CARGO_TARGET_DIR:-$scripts/../target}/nfs")
 PATH=$PATH:/usr/sbin:/sbin
@@ -29,7 +43,7 @@ build_boot_files() {
     depmod -b "$tree" "$version"
     mkdir -p "$image"/{bin,dev,host,modules} "$cache"
     modprobe -d "$tree" -S "$version" --ignore-install --show-depends -a \
-        virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 nfsd nfsv4 fuse |
+        virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 nfsd nfsv3 nfsv4 fuse |
         awk '$1 == "insmod" && !seen[$2]++ {print $2}' |
         while read -r module; do
             cp "$module" "$image/modules/"
@@ -42,10 +56,11 @@ build_boot_files() {
     mv "$work/initramfs.cpio" "$cache/initramfs"
     rm -rf "$tree"
 }
-[ "$cache/initramfs" -nt "$scripts/nfs/init.sh" ] || build_boot_files
+[[ $cache/initramfs -nt $scripts/nfs/init.sh && $cache/initramfs -nt $0 ]] || build_boot_files
 
 mkdir "$work/job"
 cp "$scripts/nfs/guest.sh" "$work/job/"
+echo "$nfs_version $options" >"$work/job/mount"
 {
     for name in PATH HOME $(compgen -e | grep -E '^(PLAIT_|RUST_|LD_LIBRARY_PATH$)' || true); do
         printf 'export %s=%q\n' "$name" "${!name}"

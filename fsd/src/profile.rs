@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use plaitfs_engine::backing::Backing;
-use plaitfs_engine::format::layout::STATE_DIR;
+use plaitfs_engine::format::layout::{Name, STATE_DIR};
 use plaitfs_engine::{Context, Error, Result};
 
 use crate::cli::{invalid, print};
@@ -14,9 +14,10 @@ use crate::text::{size, table, time, titles, to_json};
 
 /// A phase is marked when it takes this many times the median rank's time for each byte.
 const STRAGGLER: f64 = 2.0;
+const PROFILES: &str = "profiles";
 
 fn dir(backing: &Backing) -> PathBuf {
-    backing.path().join(STATE_DIR).join("profiles")
+    backing.path().join(STATE_DIR).join(PROFILES)
 }
 
 pub fn save(backing: &Backing, report: &RankReport) -> Result<()> {
@@ -27,10 +28,10 @@ pub fn save(backing: &Backing, report: &RankReport) -> Result<()> {
 }
 
 pub fn compare(path: &Path, json: bool) -> Result<()> {
-    let dir = dir(&locate::main_file(path)?.backing);
-    let mut reports = Vec::<RankReport>::new();
-    for entry in fs::read_dir(&dir).into_iter().flatten() {
-        let file = entry?.path();
+    let backing = locate::main_file(path)?.backing;
+    let (dir, mut reports) = (dir(&backing), Vec::<RankReport>::new());
+    for name in backing.list_if_any(&Name::top(PROFILES))? {
+        let file = dir.join(name);
         let text = fs::read(&file).context(|| format!("cannot read {file:?}"))?;
         reports.push(
             serde_json::from_slice(&text)

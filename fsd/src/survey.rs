@@ -1,16 +1,16 @@
 //! What a backing says of its ranks, and of what they have lost. It needs no daemon and no network.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use plaitfs_engine::backing::{Backing, Card, TOUCH};
-use plaitfs_engine::format::layout::{LOST, Name, STATE_DIR, TEMP};
+use plaitfs_engine::backing::{Backing, Card};
+use plaitfs_engine::format::layout::{LOST, Name, PEERS};
 use plaitfs_engine::journal::{Host, JournalDir, Occupancy};
 use plaitfs_engine::{Context, RankId, Result, Stamp};
-use rustix::fs::AtFlags;
 use serde::Serialize;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// How often a rank touches its card, and how long without that makes it silent.
 pub const HEARTBEAT: Duration = Duration::from_secs(20);
@@ -64,33 +64,36 @@ pub fn this_host() -> Host {
     Host { name, boot, wall_offset: Stamp::wall_offset() }
 }
 
-/// Sets a time to that of the backing's server, and gives it.
-pub fn touch(backing: &Backing, name: &Name) -> Result<SystemTime> {
-    rustix::fs::utimensat(backing.root(), name.to_string(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW)?;
-    modified(backing, name)
+/// The ranks that have cards.
+pub fn ranks(backing: &Backing) -> Result<Vec<RankId>> {
+    let names = backing.list_if_any(&Name::top(PEERS))?;
+    Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
 }
 
-fn modified(backing: &Backing, name: &Name) -> Result<SystemTime> {
-    Ok(fs::metadata(backing.path().join(name.to_string()))?.modified()?)
+/// A rank's card, and when it was touched. None if the rank has left.
+pub fn card<A: DeserializeOwned>(
+    backing: &Backing,
+    rank: RankId,
+) -> Result<Option<(Card<A>, SystemTime)>> {
+    let name = Name::card(rank);
+    let read = || Ok((backing.read_card(rank)?, backing.modified(&name)?));
+    backing.unless_absent(&name, read).context(|| format!("cannot read the card of rank {rank}"))
 }
 
-/// Looks at the chosen ranks. One that leaves meanwhile is left out.
+/// Looks at every rank, for a report. If the backing is read-only, ages go by this node's clock.
+pub fn examine_all(backing: &Backing) -> Result<Vec<RankEntry>> {
+    examine(backing, ranks(backing)?, backing.clock().unwrap_or_else(|_| SystemTime::now()))
+}
+
+/// Looks at the chosen ranks, as of `now` on the backing's clock. One that leaves meanwhile is left out.
 pub fn examine(
     backing: &Backing,
     ranks: impl IntoIterator<Item = RankId>,
+    now: SystemTime,
 ) -> Result<Vec<RankEntry>> {
-    // Nodes' clocks may be wrong, so ages are measured on the backing's.
-    let (now, here) =
-        (touch(backing, &Name::top(TEMP)).unwrap_or_else(|_| SystemTime::now()), this_host());
-    let mut entries = Vec::new();
+    let (here, mut entries) = (this_host(), Vec::new());
     for rank in ranks {
-        let (card, touched) = match backing
-            .read_card(rank)
-            .and_then(|card| Ok((card, modified(backing, &Name::card(rank))?)))
-        {
-            Err(error) if error.is_missing() => continue,
-            found => found?,
-        };
+        let Some((card, touched)) = card(backing, rank)? else { continue };
         let silent = now.duration_since(touched).unwrap_or_default();
         let state = health(&card, &here, silent);
         let Card { number, host, pid, journal_dir, mountpoint, .. } = card;
@@ -118,8 +121,10 @@ fn health(card: &Card<IgnoredAny>, here: &Host, silent: Duration) -> Health {
     let zombie = |stat: Vec<u8>| {
         stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" Z"))
     };
-    let running = card.boot == here.boot
-        && fs::read(format!("/proc/{}/stat", card.pid)).is_ok_and(|stat| !zombie(stat));
+    let rebooted = card.boot != here.boot && !card.boot.is_empty() && !here.boot.is_empty();
+    let running = !rebooted
+        && fs::read(format!("/proc/{}/stat", card.pid))
+            .map_or_else(|error| error.kind() != ErrorKind::NotFound, |stat| !zombie(stat));
     match JournalDir::occupancy(&card.journal_dir, card.rank) {
         Ok(Occupancy::InUse) if running => Health::Live,
         Ok(Occupancy::Abandoned) => Health::Dead,
@@ -129,20 +134,19 @@ fn health(card: &Card<IgnoredAny>, here: &Host, silent: Duration) -> Health {
 }
 
 pub fn survey(backing: &Backing) -> Result<Survey> {
-    let dir = backing.path().join(STATE_DIR).join(LOST);
-    let mut lost_and_found = Vec::new();
-    for entry in fs::read_dir(&dir).context(|| format!("cannot list {dir:?}"))? {
-        let entry = entry?;
-        let path = entry.path().to_string_lossy().into_owned().into();
-        lost_and_found
-            .extend(entry.metadata().ok().map(|meta| LostFile { path, bytes: meta.len() }));
+    let (dir, mut lost_and_found) = (Name::top(LOST), Vec::new());
+    for name in backing.list_if_any(&dir)?.iter().map(|entry| dir.join(entry)) {
+        let path: PathBuf = backing.path().join(name.to_string()).to_string_lossy().as_ref().into();
+        let size = || Ok(fs::symlink_metadata(backing.path().join(name.to_string()))?.len());
+        let size =
+            backing.unless_absent(&name, size).context(|| format!("cannot stat {path:?}"))?;
+        lost_and_found.extend(size.map(|bytes| LostFile { path, bytes }));
     }
     lost_and_found.sort_by(|a, b| a.path.cmp(&b.path));
-    let ranks = examine(backing, backing.ranks()?)?;
     Ok(Survey {
         version: crate::report::VERSION,
         backing: backing.path().to_owned(),
-        ranks,
+        ranks: examine_all(backing)?,
         lost_and_found,
     })
 }

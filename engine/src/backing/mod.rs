@@ -2,6 +2,8 @@
 
 mod caches;
 mod cards;
+mod census;
+mod dirents;
 mod disk;
 mod identity;
 mod moving;
@@ -9,6 +11,7 @@ mod op;
 mod root;
 #[cfg(test)]
 mod tests;
+mod times;
 
 pub use cards::Card;
 pub use disk::{TOUCH, read_into};

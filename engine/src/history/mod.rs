@@ -30,7 +30,7 @@ pub(crate) use walk::Visitor;
 use walk::Walk;
 pub use walk::{Appended, Extent, Query, Source, Span};
 
-use crate::backing::Backing;
+use crate::backing::{Backing, fd_path};
 use crate::{Context, Error, Result};
 
 /// A main file and its index, as they were at one moment. Later appends are not seen.
@@ -83,7 +83,13 @@ impl History {
     pub(crate) fn ensure_unedited(&self) -> Result<()> {
         let (view, survey) = match self.look_again(&self.backing, &self.path) {
             // Our descriptor still leads to a file that was renamed or removed.
-            Err(error) if error.is_missing() => return Ok(()),
+            Err(error) if error.is_missing() => {
+                let later = self.look_again(&self.backing, &fd_path(&self.view.main))?;
+                if self.view.is_removed()? {
+                    return Ok(());
+                }
+                later
+            }
             later => later?,
         };
         let overwritten = survey.edits.overwritten(0..self.len(), self.survey.end).next().is_some();

@@ -43,7 +43,7 @@ impl Index {
 }
 
 fn stat(file: &File) -> Result<Statx> {
-    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE | StatxFlags::BTIME;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
     Ok(fs::statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?)
 }
 
@@ -97,6 +97,10 @@ impl View {
             Errno::AGAIN,
             "its index is renamed faster than it can be opened; try again",
         ))
+    }
+
+    pub fn is_removed(&self) -> Result<bool> {
+        Ok(stat(&self.main)?.stx_nlink == 0)
     }
 
     pub fn id(&self) -> Option<FileId> {

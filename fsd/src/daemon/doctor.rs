@@ -122,19 +122,22 @@ impl std::fmt::Display for Rail {
 }
 
 fn live_peers(backing: &Backing) -> Result<Vec<Peer>> {
-    let ranks = survey::examine(backing, backing.ranks()?)?;
-    let live = ranks.into_iter().filter(|entry| entry.state == Health::Live);
-    Ok(live
-        .filter_map(|entry| {
-            let RankCard { address, .. } = backing.read_card(entry.rank).ok()?;
+    let mut peers = Vec::new();
+    for entry in survey::examine_all(backing)?.iter().filter(|entry| entry.state == Health::Live) {
+        if let Some((RankCard { address: Some(address), .. }, _)) =
+            survey::card(backing, entry.rank)?
+        {
             let name = format!("{} (rank {:.8})", entry.host, entry.rank);
-            Some(Peer { id: PeerId(entry.rank.0), name, address: address? })
-        })
-        .collect())
+            peers.push(Peer { id: PeerId(entry.rank.0), name, address });
+        }
+    }
+    Ok(peers)
 }
 
 fn ping_all(backing: &Backing, provider: &str, rails: &[Rail]) -> Result<Vec<Finding>> {
-    let (all, key) = (live_peers(backing)?, backing.key()?);
+    let all = live_peers(backing)?;
+    // An idle backing may have lost its key to a purge.
+    let key = if all.is_empty() { random_bytes() } else { backing.key()? };
     let peers = &all[..all.len().min(MAX_PINGED)];
     let limit = if all.len() > MAX_PINGED {
         format!(", of which {MAX_PINGED} are pinged")

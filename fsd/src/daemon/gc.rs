@@ -2,17 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use plaitfs::cli::{invalid, print};
+use plaitfs::cli::{invalid, print, warn};
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
-use plaitfs_engine::backing::{Backing, Op};
+use plaitfs_engine::backing::Backing;
 use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP};
-use plaitfs_engine::format::listing::Listing;
+use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Context, FileKey, RankId, Result};
+use plaitfs_engine::{FileKey, RankId, Result};
 
 use crate::rank::{Rank, aside};
-use crate::unmounted::{open, start};
+use crate::unmounted::{open, ranks, start};
 
 /// The ranks that `--forget` names. An id may be shortened.
 fn chosen(ranks: &[RankEntry], forget: &[String]) -> Result<HashSet<RankId>> {
@@ -48,18 +48,18 @@ fn chosen(ranks: &[RankEntry], forget: &[String]) -> Result<HashSet<RankId>> {
 }
 
 pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
-    let (backing, _) = open(config)?;
+    let backing = open(config)?;
     // Listed before the cards, which a rank writes first, so that a rank that is starting is not missed.
     let mut leftovers = Vec::new();
     for dir in [STAGE, TEMP].map(Name::top) {
-        let names = backing.list(&dir).context(|| format!("cannot list {dir}"))?;
+        let names = backing.list_if_any(&dir)?;
         leftovers.extend(names.iter().filter_map(|name| {
             Some((name.split('.').next()?.parse::<RankId>().ok()?, dir.join(name)))
         }));
     }
-    let ranks = survey::examine(&backing, backing.ranks()?)?;
+    let ranks = ranks(&backing)?;
     let forgotten = chosen(&ranks, forget)?;
-    forgotten.iter().try_for_each(|rank| backing.remove_card(*rank))?;
+    forgotten.iter().try_for_each(|rank| backing.remove_entry(&Name::card(*rank)).map(drop))?;
     let kept: HashMap<RankId, Health> = ranks
         .iter()
         .filter(|entry| !forgotten.contains(&entry.rank))
@@ -68,26 +68,19 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
     leftovers.retain(|(rank, _)| kept.get(rank).is_none_or(|state| *state == Health::Dead));
 
     let rank = start(config, backing, &ranks, None).await?;
-    let swept = sweep_states(&rank).await;
+    // A suspended rank may still be reading a file that has no name.
+    let idle = kept.values().all(|state| *state == Health::Dead);
+    let swept = sweep(&rank, idle).await;
     let states = rank.stop().await.and(swept)?;
+    // A live rank puts back a card that was purged, and a listing can miss one that is being replaced.
+    let carded: HashSet<RankId> = survey::ranks(&rank.backing)?.into_iter().collect();
+    leftovers.retain(|(rank, _)| kept.contains_key(rank) || !carded.contains(rank));
     // Every file has moved on by an epoch, so no frame, decided or not, can still refer to these.
+    let mut files = 0;
     for (_, name) in &leftovers {
-        for entry in rank.backing.list(name).unwrap_or_default() {
-            rank.backing.perform(&Op::Unlink(name.join(entry)))?;
-        }
-        match rank
-            .backing
-            .perform(&Op::Unlink(name.clone()))
-            .or_else(|_| rank.backing.perform(&Op::RemoveDir(name.clone())))
-        {
-            Err(error) if !error.is_missing() => return Err(error),
-            _ => {}
-        }
+        files += usize::from(remove_with_entries(&rank.backing, name)?);
     }
-    if ranks.iter().all(|entry| entry.state != Health::Live) {
-        sweep_pointers(&rank.backing)?;
-    }
-    let (cards, files) = (forgotten.len(), leftovers.len());
+    let cards = forgotten.len();
     print(format_args!(
         "removed {cards} cards, {files} stage logs and temporaries, and the state of {states} deleted files\n"
     ))?;
@@ -99,65 +92,70 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
     }
 }
 
-/// Removes the shared pointers of files that are gone, and what dead collective readers left. A walk
-/// can miss a file that is being renamed, so no rank may be live.
-fn sweep_pointers(backing: &Backing) -> Result<()> {
-    let inodes = |top| {
-        backing
-            .list(&Name::top(top))
-            .unwrap_or_default()
-            .into_iter()
-            .filter_map(|name| name.parse().ok())
-    };
-    let mut deleted: HashSet<FileKey> = inodes(POINTERS).map(FileKey).collect();
-    if !deleted.is_empty() {
-        for file in backing.walk() {
-            let Ok((inode, _)) = file else { return Ok(()) };
-            deleted.remove(&backing.look(inode)?.key);
-        }
-    }
-    for dir in deleted.into_iter().map(Name::pointer).chain(inodes(READERS).map(Name::readers)) {
-        for entry in backing.list(&dir)?.iter().map(|entry| dir.join(entry)) {
-            backing
-                .perform(&Op::Unlink(entry.clone()))
-                .or_else(|_| backing.perform(&Op::RemoveDir(entry)))?;
-        }
-        backing.perform(&Op::RemoveDir(dir))?;
-    }
-    Ok(())
+/// Removes a file, or a directory with what is in it. Says whether it did.
+fn remove_with_entries(backing: &Backing, name: &Name) -> Result<bool> {
+    Ok(backing.remove_entry(name)? || remove_dir(backing, name, &backing.list_if_any(name)?)?)
 }
 
-/// Settles the files that are not at rest, and gives the number of resting ones that no longer exist.
-async fn sweep_states(rank: &Rank) -> Result<usize> {
+/// Keeps the directory if it has any but these entries by now.
+fn remove_dir(backing: &Backing, dir: &Name, entries: &[String]) -> Result<bool> {
+    entries.iter().try_for_each(|entry| backing.remove_entry(&dir.join(entry)).map(drop))?;
+    backing.remove_entry(dir)
+}
+
+fn listings(backing: &Backing) -> Result<Vec<Listing>> {
+    backing.keys_in(FILES)?.into_iter().map(|key| backing.listing(key)).collect()
+}
+
+/// What there is to sweep. Heads and pointers are removed by the names that they had before the census,
+/// so whatever a rank has used since then stays.
+struct Findings {
+    /// The states that are not at rest.
+    unsettled: Vec<Listing>,
+    /// The resting states of files that are proved deleted, and such files' pointers with their entries.
+    deleted: Vec<Listing>,
+    pointers: Vec<(FileKey, Vec<String>)>,
+}
+
+fn find(backing: &Backing, with_pointers: bool) -> Result<Findings> {
+    let mut pointers = Vec::new();
+    for key in if with_pointers { backing.keys_in(POINTERS)? } else { Vec::new() } {
+        pointers.push((key, backing.list_if_any(&Name::pointer(key))?));
+    }
+    let is_resting = |listing: &Listing| {
+        !listing.is_active() && listing.head().is_some_and(|head| head.owner().is_none())
+    };
+    let (mut deleted, unsettled): (Vec<_>, Vec<_>) =
+        listings(backing)?.into_iter().partition(is_resting);
+    // A file that moved to a fresh inode meanwhile has an alias that those listings may have missed.
+    let mut items = deleted.iter().flat_map(|listing| &listing.items);
+    let moved = items.any(|item| matches!(item, Item::Old { .. }));
+    let later = if moved { listings(backing)? } else { Vec::new() };
+
+    let keys =
+        deleted.iter().map(|listing| listing.key).chain(pointers.iter().map(|(key, _)| *key));
+    let mut sought: HashSet<_> = keys.map(|key| (key.0, key)).collect();
+    for listing in unsettled.iter().chain(&later) {
+        let target = listing.alias().filter(|(key, _)| sought.contains(&(key.0, *key)));
+        sought.extend(target.map(|(key, _)| (listing.key.0, key)));
+    }
+    let gone = backing.prove_deleted(sought).unwrap_or_else(|doubt| {
+        warn(format_args!(
+            "keeping the state of files that may be deleted, since that cannot be proved: {doubt}; \
+             run this again when the backing is readable and quiet"
+        ));
+        HashSet::new()
+    });
+    deleted.retain(|listing| gone.contains(&listing.key));
+    pointers.retain(|(key, _)| gone.contains(key));
+    Ok(Findings { unsettled, deleted, pointers })
+}
+
+/// Settles the files that are not at rest, and removes what is kept for deleted ones: if the backing is
+/// `idle`, their pointers too. Gives the number of resting states that were removed.
+async fn sweep(rank: &Rank, idle: bool) -> Result<usize> {
     let backing = rank.backing.clone();
-    let (unsettled, deleted) = aside(move || {
-        let keys = backing
-            .list(&Name::top(FILES))?
-            .into_iter()
-            .filter_map(|name| name.parse().ok().map(FileKey));
-        let listings = keys.map(|key| backing.listing(key)).collect::<Result<Vec<_>>>()?;
-        let resting = |listing: &Listing| {
-            !listing.is_active() && listing.head().is_some_and(|head| head.owner().is_none())
-        };
-        let (mut resting, unsettled): (Vec<_>, Vec<_>) = listings.into_iter().partition(resting);
-        if !resting.is_empty() {
-            let aliases: HashMap<u64, FileKey> = unsettled
-                .iter()
-                .filter_map(|listing| Some((listing.key.0, listing.alias()?.0)))
-                .collect();
-            let key = |(inode, _)| aliases.get(&inode).copied().unwrap_or(FileKey(inode));
-            match backing.walk().map(|file| file.map(key)).collect::<Result<HashSet<_>>>() {
-                Ok(present) => resting.retain(|listing| !present.contains(&listing.key)),
-                // Any of the files may be in the part that could not be read.
-                Err(error) => {
-                    tracing::warn!("keeping the state of deleted files: {error}");
-                    resting.clear();
-                }
-            }
-        }
-        Ok((unsettled, resting))
-    })
-    .await?;
+    let Findings { unsettled, deleted, pointers } = aside(move || find(&backing, idle)).await?;
     for listing in &deleted {
         rank.engine.command(Command::Unlinked(listing.clone())).await?;
     }
@@ -167,5 +165,23 @@ async fn sweep_states(rank: &Rank) -> Result<usize> {
     for listings in [with_head, without] {
         rank.settle(&listings.iter().map(|listing| listing.key).collect::<Vec<_>>()).await?;
     }
+    if idle {
+        let backing = rank.backing.clone();
+        aside(move || sweep_sharing(&backing, &pointers)).await?;
+    }
     Ok(deleted.len())
+}
+
+/// Removes the pointers of deleted files, and what dead collective readers left.
+fn sweep_sharing(backing: &Backing, pointers: &[(FileKey, Vec<String>)]) -> Result<()> {
+    for (key, entries) in pointers {
+        // A file that still has its state may have been moving to a fresh inode during the census.
+        if backing.listing(*key)?.head().is_none() {
+            remove_dir(backing, &Name::pointer(*key), entries)?;
+        }
+    }
+    for FileKey(inode) in backing.keys_in(READERS)? {
+        remove_with_entries(backing, &Name::readers(inode))?;
+    }
+    Ok(())
 }

@@ -46,12 +46,13 @@ impl Network {
 
     /// Refuses to join live ranks that this one could never talk to.
     fn check_settings(&self) -> Result<()> {
-        let ranks = self.backing.ranks()?.into_iter().take(CARDS_CHECKED);
-        for entry in survey::examine(&self.backing, ranks)?
+        let ranks = survey::ranks(&self.backing)?.into_iter().take(CARDS_CHECKED);
+        for entry in survey::examine(&self.backing, ranks, self.backing.clock()?)?
             .iter()
             .filter(|entry| entry.state == Health::Live)
         {
-            let Ok(RankCard { address: Some(address), .. }) = self.backing.read_card(entry.rank)
+            let Some((RankCard { address: Some(address), .. }, _)) =
+                survey::card(&self.backing, entry.rank)?
             else {
                 continue;
             };

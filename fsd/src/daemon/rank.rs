@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::StreamExt;
-use plaitfs::survey::{self, this_host};
+use plaitfs::survey::this_host;
 use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, random_bytes};
 use plaitfs_engine::catalog::Catalog;
@@ -196,7 +196,7 @@ impl Rank {
         self.hosts.borrow_mut().retain(|rank, _| known.contains(rank));
         self.network.iter().for_each(|network| network.retain(|rank| known.contains(&rank)));
         let (backing, card) = (self.backing.clone(), self.card.clone());
-        aside(move || match survey::touch(&backing, &Name::card(card.rank)) {
+        aside(move || match backing.touch(&Name::card(card.rank)) {
             Err(error) if error.is_missing() => backing.write_card(&card),
             touched => touched.map(drop),
         })

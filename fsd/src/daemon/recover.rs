@@ -10,7 +10,7 @@ use plaitfs_config::{Config, Source};
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::{Context, Error, Result};
 
-use crate::unmounted::{open, start};
+use crate::unmounted::{open, ranks, start};
 
 /// Merges the journal that the flag names, or else every dead one on this host. Tries them all, and gives
 /// the first error.
@@ -19,7 +19,7 @@ pub async fn recover(config: &Config) -> Result<()> {
     if let (Some(dir), Source::Flag(_)) = (configured, config.sources.of("journal.dir")) {
         return recover_journal(config, dir).await;
     }
-    let ranks = open(config)?.1;
+    let ranks = ranks(&open(config)?)?;
     let dirs_of = |state| {
         ranks
             .iter()
@@ -44,7 +44,8 @@ pub async fn recover(config: &Config) -> Result<()> {
 }
 
 async fn recover_journal(config: &Config, dir: &Path) -> Result<()> {
-    let (backing, ranks) = open(config)?;
+    let backing = open(config)?;
+    let ranks = ranks(&backing)?;
     if !JournalDir::exists(dir) {
         return Err(invalid(format!(
             "there is no journal to recover in {dir:?}; `plait status BACKING` lists the dead journals"

@@ -11,11 +11,13 @@ use plaitfs_engine::backing::Backing;
 use crate::process;
 use crate::rank::{Rank, Setup};
 
-/// The backing, and the ranks that have cards in it.
-pub fn open(config: &Config) -> Result<(Backing, Vec<RankEntry>)> {
-    let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
-    let ranks = survey::examine(&backing, backing.ranks()?)?;
-    Ok((backing, ranks))
+pub fn open(config: &Config) -> Result<Backing> {
+    Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))
+}
+
+/// The ranks that have cards. Fails without the backing's clock, since another could make live ones silent.
+pub fn ranks(backing: &Backing) -> Result<Vec<RankEntry>> {
+    survey::examine(backing, survey::ranks(backing)?, backing.clock()?)
 }
 
 /// Uses the network only if some rank may be there to answer.

@@ -4,6 +4,7 @@ mod table;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -64,21 +65,32 @@ pub fn on_mount(path: &Path) -> Result<MountInfo> {
     mount_info(path)?.ok_or_else(|| invalid(format!("{path:?} is not on a plaitfs mount")))
 }
 
-/// The backing that contains a path of its own, not of a mount.
+/// The innermost backing that contains a path of its own, not of a mount.
 pub fn backing_of(path: &Path) -> Result<MainFile> {
     let path = fs::canonicalize(path).context(|| format!("cannot find {path:?}"))?;
-    let root = path.ancestors().find(|dir| dir.join(STATE_DIR).is_dir());
-    let root = root.ok_or_else(|| {
-        invalid(format!("{path:?} is neither on a plaitfs mount nor in a backing"))
-    })?;
-    Ok(MainFile { backing: Backing::open(root)?, path })
+    for root in path.ancestors() {
+        let state = root.join(STATE_DIR);
+        // To pass over a backing by mistake would find no history in the one around it.
+        match fs::metadata(&state).or_else(|_| fs::metadata(&state)) {
+            Ok(meta) if meta.is_dir() => {
+                return Ok(MainFile { backing: Backing::open(root)?, path });
+            }
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Err(error).context(|| format!("cannot look for {state:?}"));
+            }
+            _ => {}
+        }
+    }
+    Err(invalid(format!("{path:?} is neither on a plaitfs mount nor in a backing")))
 }
 
 /// Takes a path on a mount or in the backing. On a mount, first merges what is pending.
 pub fn main_file(path: &Path) -> Result<MainFile> {
     let Some(info) = mount_info(path)? else { return backing_of(path) };
-    if path.is_file() {
+    if fs::metadata(path).context(|| format!("cannot find {path:?}"))?.is_file() {
         File::open(path).context(|| format!("cannot open {path:?}"))?;
     }
-    Ok(MainFile { backing: Backing::open(&info.backing)?, path: info.backing.join(info.path) })
+    backing_of(&info.backing.join(info.path))
 }

@@ -7,6 +7,7 @@ mod full;
 mod kills;
 mod leftovers;
 mod load;
+mod proofs;
 mod rails;
 mod recovery;
 mod security;

@@ -1,0 +1,33 @@
+//! Times on the backing's own clock, since nodes' clocks may be wrong.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, StatxTimestamp, utimensat};
+
+use super::dirents::stat_afresh;
+use super::{Backing, TOUCH};
+use crate::format::layout::{Name, TEMP};
+use crate::{Context, Result};
+
+pub(super) fn time_of(stamp: StatxTimestamp) -> SystemTime {
+    UNIX_EPOCH + Duration::new(stamp.tv_sec.clamp(0, 1 << 60) as u64, stamp.tv_nsec)
+}
+
+impl Backing {
+    /// Sets an entry's times to the present, and gives that.
+    pub fn touch(&self, name: &Name) -> Result<SystemTime> {
+        utimensat(&self.state, name.as_str(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW)
+            .context(|| format!("cannot touch {name}"))?;
+        self.modified(name)
+    }
+
+    pub fn modified(&self, name: &Name) -> Result<SystemTime> {
+        let stat = stat_afresh(&self.state, name.as_str());
+        Ok(time_of(stat.context(|| format!("cannot stat {name}"))?.stx_mtime))
+    }
+
+    /// The present. A purge may have taken `tmp`.
+    pub fn clock(&self) -> Result<SystemTime> {
+        self.touch(&Name::top(TEMP)).or_else(|_| self.touch(&Name::top(".")))
+    }
+}

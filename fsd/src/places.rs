@@ -5,6 +5,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use plaitfs_config::Config;
+use plaitfs_engine::backing::Backing;
+use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::{Context, Result};
 
 use crate::cli::invalid;
@@ -60,15 +62,39 @@ impl Places {
     }
 
     /// The default is the same at each mount of one backing at one mountpoint.
-    pub fn journal_dir(&self, backing: plaitfs_engine::BackingId) -> Result<PathBuf> {
-        self.journal_dir.clone().map_or_else(|| self.private_file(&format!("{backing:.16}")), Ok)
+    pub fn journal_dir(&self, backing: &Backing) -> Result<PathBuf> {
+        if let Some(dir) = &self.journal_dir {
+            return Ok(dir.clone());
+        }
+        let own = self.private_file(&format!("{:.16}", backing.id()))?;
+        if !backing.is_rebuilt() || JournalDir::exists(&own) {
+            return Ok(own);
+        }
+        // A journal from before the purge is named after the old id.
+        let suffix = self.suffix();
+        let is_here = |dir: &PathBuf| dir.to_string_lossy().ends_with(&suffix);
+        Ok(default_journals(backing)?.into_iter().find(is_here).unwrap_or(own))
     }
 
     /// A name in the private directory that belongs to this mountpoint.
     pub fn private_file(&self, kind: &str) -> Result<PathBuf> {
-        let mountpoint = crc32fast::hash(self.mountpoint.as_os_str().as_encoded_bytes());
-        Ok(private_dir()?.join(format!("{kind}-{mountpoint:08x}")))
+        Ok(private_dir()?.join(kind.to_owned() + &self.suffix()))
     }
+
+    fn suffix(&self) -> String {
+        format!("-{:08x}", crc32fast::hash(self.mountpoint.as_os_str().as_encoded_bytes()))
+    }
+}
+
+/// This node's journals for a backing that are in their default places, with or without a card.
+pub fn default_journals(backing: &Backing) -> Result<Vec<PathBuf>> {
+    // No mount can have used a directory that is refused.
+    let Ok(dir) = private_dir() else { return Ok(Vec::new()) };
+    let paths = fs::read_dir(&dir).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = paths.context(|| format!("cannot list {dir:?}"))?;
+    // One that cannot be read may well be another backing's, and must not stop this one.
+    paths.retain(|path| JournalDir::belongs_to(path, backing) == Ok(true));
+    Ok(paths)
 }
 
 /// A node-local directory that only this user can enter.

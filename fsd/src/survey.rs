@@ -24,6 +24,8 @@ pub struct Survey {
     /// By host.
     pub ranks: Vec<RankEntry>,
     pub lost_and_found: Vec<LostFile>,
+    /// The entries of `.plait/` that a purge has taken, and the next mount will make again.
+    pub purged: Vec<&'static str>,
 }
 
 #[derive(Debug, Serialize)]
@@ -148,5 +150,6 @@ pub fn survey(backing: &Backing) -> Result<Survey> {
         backing: backing.path().to_owned(),
         ranks: examine_all(backing)?,
         lost_and_found,
+        purged: backing.purged()?,
     })
 }

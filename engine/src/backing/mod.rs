@@ -8,6 +8,7 @@ mod disk;
 mod identity;
 mod moving;
 mod op;
+mod purge;
 mod root;
 #[cfg(test)]
 mod tests;
@@ -17,4 +18,5 @@ pub use cards::Card;
 pub use disk::{TOUCH, read_into};
 pub use identity::birth_of;
 pub use op::{Anchor, Op, Output, Stat};
+pub use purge::{Freshener, Purge};
 pub use root::{Backing, fd_path, random_bytes};

@@ -1,31 +1,47 @@
 //! Opens a backing, and sets up `.plait/` the first time.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, fsync, mkdirat, openat, renameat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::dirents::{names_in, open_dir, unless_absent};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
-use crate::format::layout::{FILES, LOST, PEERS, POINTERS, READERS, STAGE, STATE_DIR, TEMP};
+use crate::format::layout::{FILES, LOST, Name, PEERS, POINTERS, READERS, STAGE, STATE_DIR, TEMP};
 use crate::{BackingId, Context, Error, Result};
 
-const DESCRIPTION: &str = "backing.json";
-const KEY: &str = "key";
+pub(super) const DESCRIPTION: &str = "backing.json";
+pub(super) const KEY: &str = "key";
+/// Those that a mount needs come first, in case there is no room for all.
+pub(super) const DIRS: [&str; 7] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS];
 const NFS_MAGIC: u64 = 0x6969;
 pub(super) const FUSE_MAGIC: u64 = 0x6573_5546;
 
-#[derive(Serialize, Deserialize)]
-struct Description {
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Description {
     version: u16,
     /// What a release must understand to use this backing. Version 1 defines none.
     features: u64,
     id: BackingId,
+    /// The backing had another id until a purge took its description.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    rebuilt: bool,
+}
+
+impl Description {
+    /// The text of one with a new id.
+    pub(super) fn fresh(rebuilt: bool) -> Vec<u8> {
+        let id = BackingId(u128::from_le_bytes(random_bytes()));
+        serde_json::to_vec(&Self { version: VERSION, features: 0, id, rebuilt })
+            .expect("plain fields can be encoded")
+    }
 }
 
 #[derive(Debug)]
@@ -34,28 +50,22 @@ pub struct Backing {
     root: OwnedFd,
     pub(super) state: OwnedFd,
     magic: u64,
-    id: BackingId,
+    /// With its text. Both are kept once read, so that they can be put back after a purge.
+    pub(super) description: OnceLock<(Description, Vec<u8>)>,
+    pub(super) key: OnceLock<[u8; 32]>,
 }
 
 impl Backing {
     /// Opens the backing at `path`, setting it up if no rank has yet.
     pub fn create(path: &Path) -> Result<Self> {
         let path = canonical(path)?;
-        if !path.join(STATE_DIR).exists() {
-            set_up(&path)
-                .context(|| format!("cannot create {STATE_DIR} in the backing {path:?}"))?;
+        if !is_set_up(&path)? {
+            set_up(&path)?;
         }
-        let backing = Self::open(&path)?;
-        // A backing need not have these, and a full one must still mount.
-        for dir in [POINTERS, READERS] {
-            if rustix::fs::mkdirat(&backing.state, dir, Mode::RWXU).is_ok() {
-                rustix::fs::fsync(&backing.state)?;
-            }
-        }
-        Ok(backing)
+        Self::open(&path)
     }
 
-    /// Opens a backing that has been mounted before.
+    /// Opens a backing that has been mounted before. A rank must [`Backing::mend`] it too.
     pub fn open(path: &Path) -> Result<Self> {
         let path = canonical(path)?;
         let dir = path.join(STATE_DIR);
@@ -75,23 +85,45 @@ impl Backing {
             );
             return Err(Error::new(Errno::ACCESS, message));
         }
-        let file = dir.join(DESCRIPTION);
-        let text = fs::read(&file).context(|| format!("cannot read {file:?}"))?;
-        let description: Description = serde_json::from_slice(&text)
-            .map_err(|error| Error::damaged(format!("{file:?} is damaged: {error}")))?;
-        if description.version > VERSION || description.features != 0 {
-            return Err(too_new(format_args!(
-                "backing {path:?} (format version {})",
-                description.version
-            )));
-        }
         let open = |path: &Path| {
             rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         };
         let root = open(&path).context(|| format!("cannot open the backing {path:?}"))?;
         let state = open(&dir).context(|| format!("cannot open {dir:?}"))?;
         let magic = rustix::fs::fstatfs(&root)?.f_type as u64;
-        Ok(Self { path, root, state, magic, id: description.id })
+        let (description, key) = Default::default();
+        let backing = Self { path, root, state, magic, description, key };
+        backing.read_description().map(|()| backing)
+    }
+
+    pub(super) fn read_description(&self) -> Result<()> {
+        if self.description.get().is_some() {
+            return Ok(());
+        }
+        let Some(text) = self.read_top(DESCRIPTION)? else { return Ok(()) };
+        let file = self.path.join(STATE_DIR).join(DESCRIPTION);
+        let description: Description = serde_json::from_slice(&text)
+            .map_err(|error| Error::damaged(format!("{file:?} is damaged: {error}")))?;
+        if description.version > VERSION || description.features != 0 {
+            return Err(too_new(format_args!(
+                "backing {:?} (format version {})",
+                self.path, description.version
+            )));
+        }
+        self.description.get_or_init(|| (description, text));
+        Ok(())
+    }
+
+    /// None if the file has been purged.
+    fn read_top(&self, name: &'static str) -> Result<Option<Vec<u8>>> {
+        let read = || {
+            let (file, mut bytes) =
+                (openat(&self.state, name, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+            File::from(file).read_to_end(&mut bytes)?;
+            Ok(bytes)
+        };
+        self.unless_absent(&Name::top(name), read)
+            .context(|| format!("cannot read {:?}", self.path.join(STATE_DIR).join(name)))
     }
 
     pub fn path(&self) -> &Path {
@@ -102,15 +134,27 @@ impl Backing {
         self.root.as_fd()
     }
 
+    /// Zero, which no journal is bound to, between a purge and [`Backing::mend`].
     pub fn id(&self) -> BackingId {
-        self.id
+        self.description.get().map(|(description, _)| description.id).unwrap_or_default()
+    }
+
+    /// Whether journals from before a purge know the backing by another id.
+    pub fn is_rebuilt(&self) -> bool {
+        self.description.get().is_some_and(|(description, _)| description.rebuilt)
     }
 
     /// The secret that authenticates messages between this backing's ranks.
     pub fn key(&self) -> Result<[u8; 32]> {
+        if let Some(key) = self.key.get() {
+            return Ok(*key);
+        }
         let file = self.path.join(STATE_DIR).join(KEY);
-        let key = fs::read(&file).context(|| format!("cannot read {file:?}"))?;
-        key.try_into().map_err(|_| Error::damaged(format!("{file:?} is not 32 bytes long")))
+        let purged =
+            || Error::new(Errno::NOENT, format!("{file:?} is gone; a mount makes it again"));
+        let key = self.read_top(KEY)?.ok_or_else(purged)?.try_into();
+        let key = key.map_err(|_| Error::damaged(format!("{file:?} is not 32 bytes long")))?;
+        Ok(*self.key.get_or_init(|| key))
     }
 
     /// Whether this client remembers names until it is made to look at their directory again.
@@ -138,37 +182,50 @@ fn canonical(path: &Path) -> Result<PathBuf> {
     Ok(found)
 }
 
+fn is_set_up(backing: &Path) -> Result<bool> {
+    let dir = backing.join(STATE_DIR);
+    let root = open_dir(CWD, backing).context(|| format!("cannot open the backing {backing:?}"))?;
+    match unless_absent(&root, STATE_DIR, &|| names_in(&root, STATE_DIR)) {
+        Ok(names) => Ok(names.is_some_and(|names| !names.is_empty())),
+        // Opening the backing explains these.
+        Err(error) if matches!(error.errno(), Errno::ACCESS | Errno::NOTDIR) => Ok(true),
+        Err(error) => Err(error).context(|| format!("cannot list {dir:?}")),
+    }
+}
+
 /// Prepares the whole directory under another name, so that ranks that start together agree on one.
 fn set_up(backing: &Path) -> Result<()> {
-    let id = BackingId(u128::from_le_bytes(random_bytes()));
-    let prepared = backing.join(format!("{STATE_DIR}.{id}"));
+    let doing = || format!("cannot create {STATE_DIR} in the backing {backing:?}");
+    let root = open_dir(CWD, backing).context(doing)?;
+    let prepared = format!("{STATE_DIR}.{}", BackingId(u128::from_le_bytes(random_bytes())));
     let placed = (|| {
-        for dir in ["", FILES, LOST, PEERS, STAGE, TEMP] {
-            DirBuilder::new().mode(0o700).create(prepared.join(dir))?;
-        }
-        let description = Description { version: VERSION, features: 0, id };
-        for (name, bytes) in
-            [(DESCRIPTION, serde_json::to_vec(&description)?), (KEY, random_bytes::<32>().to_vec())]
-        {
-            let mut file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(prepared.join(name))?;
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-        }
-        File::open(&prepared)?.sync_all()?;
-        fs::rename(&prepared, backing.join(STATE_DIR))?;
-        File::open(backing)?.sync_all()
+        prepare(&root, &prepared).context(doing)?;
+        renameat(&root, &prepared, &root, STATE_DIR).context(doing)
     })();
     if placed.is_err() {
-        let _ = fs::remove_dir_all(&prepared);
-        if backing.join(STATE_DIR).exists() {
-            return Ok(());
+        let _ = fs::remove_dir_all(backing.join(prepared));
+        if is_set_up(backing) != Ok(true) {
+            return placed;
         }
     }
-    Ok(placed?)
+    fsync(root).context(doing)
+}
+
+fn prepare(root: &OwnedFd, name: &str) -> Result<()> {
+    mkdirat(root, name, Mode::RWXU)?;
+    let state = open_dir(root, name)?;
+    DIRS.iter().try_for_each(|dir| mkdirat(&state, *dir, Mode::RWXU))?;
+    write_new(&state, DESCRIPTION, &Description::fresh(false))?;
+    write_new(&state, KEY, &random_bytes::<32>())?;
+    Ok(fsync(state)?)
+}
+
+/// Creates a private file, and syncs it.
+pub(super) fn write_new(dir: &OwnedFd, name: &str, bytes: &[u8]) -> Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file = File::from(openat(dir, name, flags, Mode::RUSR | Mode::WUSR)?);
+    file.write_all(bytes)?;
+    Ok(file.sync_all()?)
 }
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {

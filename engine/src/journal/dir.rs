@@ -26,10 +26,20 @@ const FRESH_FOR: Duration = Duration::from_secs(3600);
 struct Binding {
     version: u16,
     backing: BackingId,
-    /// For error messages only: the backing may have other paths.
+    /// The backing may have other paths, so this identifies it only once a purge has taken its id.
     backing_path: String,
     /// The incarnations whose records may be here, and whose cards still stand.
     ranks: Vec<RankId>,
+}
+
+impl Binding {
+    fn has_path_of(&self, backing: &Backing) -> bool {
+        self.backing_path == backing.path().to_string_lossy()
+    }
+
+    fn is_to(&self, backing: &Backing) -> bool {
+        self.backing == backing.id() || (backing.is_rebuilt() && self.has_path_of(backing))
+    }
 }
 
 /// What a journal directory on this host says about a rank.
@@ -93,14 +103,14 @@ impl JournalDir {
 
         let backing_path = backing.path().to_string_lossy().into_owned();
         let binding = match read_binding(&path)? {
-            Some(binding) if binding.backing != backing.id() => {
+            Some(binding) if !binding.is_to(backing) => {
                 let message = format!(
                     "journal {path:?} belongs to another backing, last seen at {:?}; pass another --journal-dir",
                     binding.backing_path
                 );
                 return Err(Error::new(Errno::INVAL, message));
             }
-            Some(binding) => Binding { backing_path, ..binding },
+            Some(binding) => Binding { backing: backing.id(), backing_path, ..binding },
             None => {
                 Binding { version: VERSION, backing: backing.id(), backing_path, ranks: Vec::new() }
             }
@@ -113,12 +123,22 @@ impl JournalDir {
         path.join(BINDING).exists()
     }
 
+    /// Whether `path` holds a journal that was last used with this backing, where it is now.
+    pub fn belongs_to(path: &Path, backing: &Backing) -> Result<bool> {
+        Ok(read_binding(path)?.is_some_and(|it| it.is_to(backing) && it.has_path_of(backing)))
+    }
+
+    /// Whether a daemon has the directory.
+    pub fn is_locked(path: &Path) -> Result<bool> {
+        let lock = File::open(path.join(LOCK));
+        Ok(lock.context(|| format!("cannot open the lock of {path:?}"))?.try_lock_shared().is_err())
+    }
+
     pub fn occupancy(path: &Path, rank: RankId) -> Result<Occupancy> {
         if read_binding(path)?.is_none_or(|binding| !binding.ranks.contains(&rank)) {
             return Ok(Occupancy::Wiped);
         }
-        let unlocked = File::open(path.join(LOCK))?.try_lock_shared().is_ok();
-        Ok(if unlocked { Occupancy::Abandoned } else { Occupancy::InUse })
+        Ok(if Self::is_locked(path)? { Occupancy::InUse } else { Occupancy::Abandoned })
     }
 
     pub fn path(&self) -> &Path {

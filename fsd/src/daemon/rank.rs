@@ -1,5 +1,7 @@
 //! A running rank, with or without a mount: its card, its journal and its protocol.
 
+mod heartbeat;
+
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -10,15 +12,16 @@ use std::time::Instant;
 use futures::StreamExt;
 use plaitfs::survey::this_host;
 use plaitfs_config::Config;
-use plaitfs_engine::backing::{Backing, random_bytes};
+use plaitfs_engine::backing::{Backing, Purge, random_bytes};
 use plaitfs_engine::catalog::Catalog;
 use plaitfs_engine::format::VERSION;
 use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::journal::{Damage, Geometry, HeapStorage, Journal, JournalDir};
+use plaitfs_engine::journal::{Damage, Geometry, HeapStorage, Journal, JournalDir, Usage};
 use plaitfs_engine::protocol::{self, Command};
 use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
 use rustix::io::Errno;
 
+use self::heartbeat::Heartbeat;
 use crate::driver::{Engine, drive};
 use crate::network::{Network, RankCard};
 
@@ -38,6 +41,13 @@ pub struct Setup<'a> {
     pub alone_among: Option<Vec<RankId>>,
 }
 
+/// Something for the log, which a detached daemon opens only once it has mounted.
+pub enum News {
+    Purged(Purge),
+    /// The journal of these dead incarnations is merged.
+    Recovered(Vec<RankId>),
+}
+
 pub struct Rank {
     pub card: RankCard,
     pub backing: Arc<Backing>,
@@ -46,6 +56,10 @@ pub struct Rank {
     pub network: Option<Network>,
     /// What recovery found wrong with the journal.
     pub damage: Option<String>,
+    /// What the journal held when the rank started.
+    pub found: Usage,
+    heartbeat: Heartbeat,
+    news: RefCell<Vec<News>>,
     store: RefCell<Option<(JournalDir, Catalog)>>,
     /// The dead incarnations that had this journal, and the files that they had joined.
     inherited: RefCell<(Vec<RankId>, Vec<FileKey>)>,
@@ -61,6 +75,15 @@ pub async fn aside<T: Send + 'static>(
     tokio::task::spawn_blocking(job)
         .await
         .map_err(|error| Error::new(Errno::IO, error.to_string()))?
+}
+
+/// Like [`aside`], for a job on this node's own disk. A hung backing may hold all of the usual threads.
+pub async fn apart<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || drop(sender.send(job())))?;
+    outcome.await.map_err(|error| Error::new(Errno::IO, error.to_string()))?
 }
 
 fn describe_damage(dir: &Path, damage: &[Damage]) -> Option<String> {
@@ -108,7 +131,8 @@ impl Rank {
             mountpoint,
             address: network.as_ref().map(Network::address),
         };
-        backing.write_card(&card)?;
+        let heartbeat = Heartbeat::start(backing.clone(), card.clone(), catalog.clone())?;
+        let found = journal.usage();
         let damage = describe_damage(&card.journal_dir, &damage);
 
         let (journal, (engine, inputs)) = (Arc::new(journal), Engine::new());
@@ -137,6 +161,9 @@ impl Rank {
             engine,
             network,
             damage,
+            found,
+            heartbeat,
+            news: RefCell::default(),
             store,
             inherited,
             hosts: RefCell::default(),
@@ -147,7 +174,7 @@ impl Rank {
             .command(Command::Start { dead: [dead, alone_among.unwrap_or_default()].concat() })
             .await
         {
-            rank.backing.remove_card(me)?;
+            rank.heartbeat.end().await?;
             return Err(error);
         }
         Ok(Rc::new(rank))
@@ -161,12 +188,33 @@ impl Rank {
             return Ok(());
         }
         let backing = self.backing.clone();
-        aside(move || dead.into_iter().try_for_each(|rank| backing.remove_card(rank))).await?;
+        let remove_card = move |rank| backing.remove_entry(&Name::card(rank)).map(drop);
+        aside(move || dead.into_iter().try_for_each(remove_card)).await?;
         self.settle(&files).await?;
-        self.inherited.take();
+        let (dead, _) = self.inherited.take();
+        if !dead.is_empty() {
+            self.tell(News::Recovered(dead));
+        }
         match &mut *self.store.borrow_mut() {
             Some((dir, _)) => dir.set_ranks(vec![self.card.rank]),
             None => Ok(()),
+        }
+    }
+
+    pub fn tell(&self, news: News) {
+        self.news.borrow_mut().push(news);
+    }
+
+    pub fn log_news(&self) {
+        let (dir, Usage { backlog_bytes, streams, .. }) = (&self.card.journal_dir, self.found);
+        for news in self.news.take() {
+            match news {
+                News::Purged(purge) => tracing::warn!("{purge}"),
+                News::Recovered(dead) => tracing::info!(
+                    "recovered the journal {dir:?} of the dead ranks {dead:?}: {backlog_bytes} \
+                     bytes for {streams} files"
+                ),
+            }
         }
     }
 
@@ -184,30 +232,29 @@ impl Rank {
         let changes = self.engine.take_memberships().await;
         let catalog = self.store.borrow().as_ref().map(|(_, catalog)| catalog.clone());
         match catalog.filter(|_| !changes.is_empty()) {
-            Some(catalog) => aside(move || catalog.update(changes)).await,
+            Some(catalog) => apart(move || catalog.update(changes)).await,
             None => Ok(()),
         }
     }
 
-    /// Shows that the rank is live, puts its card back if that was removed, and forgets departed peers.
-    pub async fn beat(&self) -> Result<()> {
+    /// The last heartbeat's error, or how long the present one has hung.
+    pub fn heartbeat_trouble(&self) -> Option<String> {
+        self.heartbeat.trouble()
+    }
+
+    pub async fn forget_departed(&self) {
         let known: HashSet<RankId> =
             self.engine.status().await.peers.iter().map(|peer| peer.rank).collect();
         self.hosts.borrow_mut().retain(|rank, _| known.contains(rank));
         self.network.iter().for_each(|network| network.retain(|rank| known.contains(&rank)));
-        let (backing, card) = (self.backing.clone(), self.card.clone());
-        aside(move || match backing.touch(&Name::card(card.rank)) {
-            Err(error) if error.is_missing() => backing.write_card(&card),
-            touched => touched.map(drop),
-        })
-        .await
     }
 
     /// Merges everything, and leaves nothing of the rank in the backing or the journal.
     pub async fn stop(&self) -> Result<()> {
         let recovered = self.recover().await;
+        self.log_news();
         recovered.and(self.engine.command(Command::Stop).await)?;
-        self.backing.remove_card(self.card.rank)?;
+        self.heartbeat.end().await?;
         self.store.take().map_or(Ok(()), |(dir, catalog)| {
             drop(catalog);
             dir.clear()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use plaitfs::cli::{invalid, print};
-use plaitfs::places::resolve;
+use plaitfs::places::{default_journals, resolve};
 use plaitfs::survey::Health;
 use plaitfs_config::{Config, Source};
 use plaitfs_engine::journal::JournalDir;
@@ -19,7 +19,8 @@ pub async fn recover(config: &Config) -> Result<()> {
     if let (Some(dir), Source::Flag(_)) = (configured, config.sources.of("journal.dir")) {
         return recover_journal(config, dir).await;
     }
-    let ranks = ranks(&open(config)?)?;
+    let backing = open(config)?;
+    let ranks = ranks(&backing)?;
     let dirs_of = |state| {
         ranks
             .iter()
@@ -32,6 +33,12 @@ pub async fn recover(config: &Config) -> Result<()> {
         && dirs_of(Health::Live).all(|live| live != dir)
     {
         dirs.insert(dir);
+    }
+    // A purge takes the cards of dead ranks.
+    for dir in default_journals(&backing)? {
+        if !JournalDir::is_locked(&dir)? {
+            dirs.insert(resolve(&dir)?);
+        }
     }
     if dirs.is_empty() {
         return print("no dead rank has a journal on this node\n");
@@ -52,13 +59,13 @@ async fn recover_journal(config: &Config, dir: &Path) -> Result<()> {
         )));
     }
     let rank = start(config, backing, &ranks, Some(dir)).await?;
-    let found = rank.journal.usage().used_bytes;
+    let amount = format!("{} bytes for {} files", rank.found.backlog_bytes, rank.found.streams);
     rank.stop().await.context(|| format!("cannot merge {dir:?}, which is kept"))?;
     let lost = rank.engine.status().await.counters.lost_bytes;
-    match (found, lost) {
+    match (rank.found.used_bytes, lost) {
         (0, _) => print(format_args!("{dir:?} had nothing left to merge\n"))?,
-        (_, 0) => print(format_args!("merged {dir:?}\n"))?,
-        _ => print(format_args!("merged {dir:?}; {lost} bytes went to lost+found\n"))?,
+        (_, 0) => print(format_args!("merged {dir:?}: {amount}\n"))?,
+        _ => print(format_args!("merged {dir:?}: {amount}; {lost} bytes went to lost+found\n"))?,
     }
     rank.damage.clone().map_or(Ok(()), |damage| Err(Error::damaged(damage)))
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use plaitfs::cli;
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
 use plaitfs_engine::Result;
@@ -11,8 +12,11 @@ use plaitfs_engine::backing::Backing;
 use crate::process;
 use crate::rank::{Rank, Setup};
 
+/// The backing, with what a purge took made again.
 pub fn open(config: &Config) -> Result<Backing> {
-    Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))
+    let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
+    backing.mend()?.iter().for_each(cli::warn);
+    Ok(backing)
 }
 
 /// The ranks that have cards. Fails without the backing's clock, since another could make live ones silent.

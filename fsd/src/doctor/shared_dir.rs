@@ -45,7 +45,8 @@ pub fn backing(config: &Config) -> Vec<Finding> {
 fn examine(path: &Path) -> Result<Vec<Finding>> {
     let path = resolve(path)?;
     let filesystem = locate::filesystem_of(&path)?;
-    let used = path.join(STATE_DIR).exists().then(|| Backing::open(&path)).transpose()?;
+    let used = path.join(STATE_DIR).try_exists().context(|| format!("cannot look in {path:?}"))?;
+    let used = used.then(|| Backing::open(&path)).transpose()?;
     let unique = u64::from_le_bytes(random_bytes());
     let scratch = path.join(format!("{STATE_DIR}.doctor-{unique:x}"));
     fs::create_dir(&scratch).context(|| format!("cannot write in {path:?}"))?;
@@ -169,6 +170,11 @@ fn leftovers(backing: &Backing) -> Result<Vec<Finding>> {
             survey.lost_and_found.len(),
             "files in lost+found",
             format!("take what you want from them, and delete them; {listed}"),
+        ),
+        (
+            survey.purged.len(),
+            "entries of .plait that were purged",
+            "mount the backing, which makes them again, and says what is lost".into(),
         ),
     ];
     Ok(warnings

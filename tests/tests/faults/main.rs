@@ -8,6 +8,7 @@ mod kills;
 mod leftovers;
 mod load;
 mod proofs;
+mod purges;
 mod rails;
 mod recovery;
 mod security;

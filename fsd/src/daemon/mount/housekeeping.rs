@@ -1,38 +1,60 @@
 //! What a mounted rank does by the clock.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use plaitfs::survey;
 use plaitfs_engine::journal::JournalDir;
 use tokio::time::sleep;
 
 use super::{Mounted, RECOVERY_WAIT};
-use crate::rank::aside;
+use crate::fs::Fs;
+use crate::rank::{apart, aside};
 use crate::{control, process};
 
 const TICK: Duration = Duration::from_secs(1);
 const FRESHEN_TICKS: u64 = 5;
 
 pub async fn keep_house(mounted: Rc<Mounted>) {
+    mounted.rank.log_news();
+    tokio::join!(tend_node(&mounted), tend_readers(&mounted.fs));
+}
+
+/// Waits for the backing, one call at a time.
+async fn tend_readers(fs: &Arc<Fs>) {
+    loop {
+        sleep(TICK).await;
+        let fs = fs.clone();
+        let tend = move || {
+            fs.drop_idle_history();
+            if fs.has_readers() {
+                fs.watch_readers();
+            }
+            Ok(())
+        };
+        let _ = aside(tend).await;
+    }
+}
+
+/// Never waits for the backing.
+async fn tend_node(mounted: &Mounted) {
     let rank = &mounted.rank;
-    let (mut work, mut quiet_ticks) = (Default::default(), 0);
+    let (mut work, mut quiet_ticks, mut troubled) = (Default::default(), 0, false);
     for tick in 1.. {
         sleep(TICK).await;
+        rank.log_news();
+        let trouble = rank.heartbeat_trouble();
+        match (std::mem::replace(&mut troubled, trouble.is_some()), trouble) {
+            (false, Some(trouble)) => tracing::warn!("{trouble}"),
+            (true, None) => tracing::info!("the heartbeat works again"),
+            _ => {}
+        }
         let mut outcome = rank.update_catalog().await;
-        mounted.fs.drop_idle_history();
-        if mounted.fs.has_readers() {
-            let fs = mounted.fs.clone();
-            let _ = tokio::task::spawn_blocking(move || fs.watch_readers()).await;
-        }
-        if tick % survey::HEARTBEAT.as_secs() == 0 {
-            outcome = outcome
-                .and(rank.beat().await)
-                .and_then(|()| process::rotate_log(&rank.card.journal_dir));
-        }
         if tick % FRESHEN_TICKS == 0 {
+            rank.forget_departed().await;
             let dir = rank.card.journal_dir.clone();
-            outcome = outcome.and(aside(move || JournalDir::freshen(&dir)).await);
+            let tidy = move || process::rotate_log(&dir).and(JournalDir::freshen(&dir));
+            outcome = outcome.and(apart(tidy).await);
         }
         let now = (rank.journal.usage(), rank.engine.status().await.counters);
         quiet_ticks = if std::mem::replace(&mut work, now) == now { quiet_ticks + 1 } else { 0 };
@@ -45,7 +67,7 @@ pub async fn keep_house(mounted: Rc<Mounted>) {
         }
         // The `plait run` that started the mount died before it took its lease.
         if mounted.manner.leased && mounted.leases.get() == 0 && tick > RECOVERY_WAIT.as_secs() {
-            control::abandon(&mounted).await;
+            control::abandon(mounted).await;
         }
     }
 }

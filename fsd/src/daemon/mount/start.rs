@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Manner, Mounted, RECOVERY_WAIT, Running, within};
 use crate::fs::Fs;
-use crate::rank::{Rank, Setup};
+use crate::rank::{News, Rank, Setup};
 use crate::{control, fuse, metrics, process};
 
 const RECOVERY_PAUSE: Duration = Duration::from_secs(2);
@@ -61,7 +61,8 @@ pub(super) async fn start(
     check_fuse()?;
     check_mountpoint(mountpoint)?;
     let backing = Backing::create(&places.backing)?;
-    let journal_dir = places.journal_dir(backing.id())?;
+    let purge = backing.mend()?.inspect(|purge| cli::warn(purge));
+    let journal_dir = places.journal_dir(&backing)?;
     let metrics = metrics::bind(&config).await?;
     std::env::set_current_dir("/")?;
     if number.is_some() {
@@ -82,6 +83,10 @@ pub(super) async fn start(
         }
         _ => error,
     })?;
+    // In the foreground, standard error is the log.
+    if let Some(purge) = purge.filter(|_| !manner.foreground) {
+        rank.tell(News::Purged(purge));
+    }
     let recovering = rank.clone();
     let recovery = spawn_local(async move {
         while recovering.recover().await.is_err() {

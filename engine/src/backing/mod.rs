@@ -7,6 +7,7 @@ mod dirents;
 mod disk;
 mod identity;
 mod moving;
+mod nesting;
 mod op;
 mod purge;
 mod root;

@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use rustix::fs::{CWD, Mode, OFlags, fsync, mkdirat, openat, renameat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, fsync, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::dirents::{names_in, open_dir, unless_absent};
+use super::nesting::{refuse_inside_busy, refuse_inside_state};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
 use crate::format::layout::{FILES, LOST, Name, PEERS, POINTERS, READERS, STAGE, STATE_DIR, TEMP};
@@ -59,10 +60,18 @@ impl Backing {
     /// Opens the backing at `path`, setting it up if no rank has yet.
     pub fn create(path: &Path) -> Result<Self> {
         let path = canonical(path)?;
+        refuse_inside_state(&path)?;
         if !is_set_up(&path)? {
             set_up(&path)?;
         }
         Self::open(&path)
+    }
+
+    /// Fails if [`Backing::create`] would, because of a backing around `path`.
+    pub fn check_nesting(path: &Path) -> Result<()> {
+        let path = canonical(path)?;
+        refuse_inside_state(&path)?;
+        if is_set_up(&path)? { Ok(()) } else { refuse_inside_busy(&path) }
     }
 
     /// Opens a backing that has been mounted before. A rank must [`Backing::mend`] it too.
@@ -182,6 +191,7 @@ fn canonical(path: &Path) -> Result<PathBuf> {
     Ok(found)
 }
 
+/// An empty `.plait` is only a claim; see [`set_up`].
 fn is_set_up(backing: &Path) -> Result<bool> {
     let dir = backing.join(STATE_DIR);
     let root = open_dir(CWD, backing).context(|| format!("cannot open the backing {backing:?}"))?;
@@ -194,16 +204,27 @@ fn is_set_up(backing: &Path) -> Result<bool> {
 }
 
 /// Prepares the whole directory under another name, so that ranks that start together agree on one.
+///
+/// It takes the place of an empty one, which tells the mounts of any backing around this one to keep out.
+/// Those that began too early to see that have their cards by the second check. The claim can be taken
+/// back safely, since only an empty directory can be removed.
 fn set_up(backing: &Path) -> Result<()> {
     let doing = || format!("cannot create {STATE_DIR} in the backing {backing:?}");
     let root = open_dir(CWD, backing).context(doing)?;
     let prepared = format!("{STATE_DIR}.{}", BackingId(u128::from_le_bytes(random_bytes())));
     let placed = (|| {
+        refuse_inside_busy(backing)?;
         prepare(&root, &prepared).context(doing)?;
+        match mkdirat(&root, STATE_DIR, Mode::RWXU) {
+            Err(Errno::EXIST) => {}
+            claimed => claimed.context(doing)?,
+        }
+        refuse_inside_busy(backing)?;
         renameat(&root, &prepared, &root, STATE_DIR).context(doing)
     })();
     if placed.is_err() {
         let _ = fs::remove_dir_all(backing.join(prepared));
+        let _ = unlinkat(&root, STATE_DIR, AtFlags::REMOVEDIR);
         if is_set_up(backing) != Ok(true) {
             return placed;
         }

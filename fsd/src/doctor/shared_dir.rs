@@ -65,6 +65,9 @@ fn examine(path: &Path) -> Result<Vec<Finding>> {
         locks(&scratch, &filesystem),
     ];
     fs::remove_dir_all(&scratch).context(|| format!("cannot remove {scratch:?}"))?;
+    if let Err(error) = Backing::check_nesting(&path) {
+        findings.push(Finding::refusal(BACKING, error, "choose another directory"));
+    }
     if let Some(backing) = used {
         findings.extend(leftovers(&backing)?);
     }

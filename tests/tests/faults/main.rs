@@ -4,6 +4,7 @@ mod backing;
 mod bypass;
 mod clocks;
 mod full;
+mod inner_backings;
 mod kills;
 mod leftovers;
 mod load;

@@ -14,6 +14,7 @@ mod rails;
 mod recovery;
 mod security;
 mod suspension;
+mod upgrade;
 
 use plaitfs_tests::{Builder, Cluster, patience};
 

@@ -6,6 +6,8 @@ use std::io;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::store::Proof;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -13,16 +15,45 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     errno: i32,
     message: String,
+    /// It is not sent to other ranks, for whom any error of ours means only that we cannot serve.
+    #[serde(skip)]
+    kind: Kind,
+}
+
+/// What the protocol may conclude from an error. An errno says none of this, since a backing can give any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Other,
+    /// An operation on the backing failed, and may work next time or on another rank.
+    Fault,
+    Damage,
+    /// A rank has not replied, and may yet do what it was asked.
+    Silence,
+    /// The user's file has lost its last name.
+    Nameless,
 }
 
 impl Error {
     pub fn new(errno: Errno, message: impl Into<String>) -> Self {
-        Self { errno: errno.raw_os_error(), message: message.into() }
+        Self { errno: errno.raw_os_error(), message: message.into(), kind: Kind::Other }
+    }
+
+    pub(crate) fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn nameless(_: Proof) -> Self {
+        Self::new(Errno::NOENT, "the file has no name left").of_kind(Kind::Nameless)
     }
 
     /// Stored bytes that fail their checks.
     pub fn damaged(message: impl Into<String>) -> Self {
-        Self::new(Errno::BADMSG, message)
+        Self::new(Errno::BADMSG, message).of_kind(Kind::Damage)
     }
 
     pub fn errno(&self) -> Errno {
@@ -34,12 +65,18 @@ impl Error {
         }
     }
 
+    /// A hint, and never a fact: see [`crate::store`].
     pub fn is_missing(&self) -> bool {
         matches!(self.errno(), Errno::NOENT | Errno::STALE)
     }
 
     pub fn is_damage(&self) -> bool {
-        self.errno() == Errno::BADMSG
+        self.kind == Kind::Damage
+    }
+
+    /// Whether it is worth trying again at once.
+    pub(crate) fn may_pass(&self) -> bool {
+        self.kind == Kind::Fault && !self.is_no_space()
     }
 
     pub fn is_no_space(&self) -> bool {
@@ -49,7 +86,8 @@ impl Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self { errno: error.raw_os_error().unwrap_or(libc::EIO), message: error.to_string() }
+        let errno = error.raw_os_error().unwrap_or(libc::EIO);
+        Self { errno, message: error.to_string(), kind: Kind::Other }
     }
 }
 
@@ -69,7 +107,7 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<D: Display>(self, doing: impl FnOnce() -> D) -> Result<T> {
         self.map_err(|cause| {
             let cause = cause.into();
-            Error { errno: cause.errno, message: format!("{}: {}", doing(), cause.message) }
+            Error { message: format!("{}: {}", doing(), cause.message), ..cause }
         })
     }
 }

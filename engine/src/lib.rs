@@ -11,10 +11,13 @@ pub mod format;
 pub mod history;
 mod ids;
 pub mod journal;
+mod losses;
 pub mod pointer;
 pub mod protocol;
 mod stamp;
+pub mod store;
 
 pub use error::{Context, Error, Result};
 pub use ids::{BackingId, Epoch, FileId, FileKey, RankId, StreamId};
+pub use losses::{Losses, Watch};
 pub use stamp::Stamp;

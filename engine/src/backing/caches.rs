@@ -1,4 +1,4 @@
-//! Gets past the caches of a FUSE client such as GlusterFS. For up to a second it answers even a forced
+//! Allows for what clients of shared filesystems do. For up to a second, one such as GlusterFS answers even a forced
 //! `statx` by itself, and serves a small file from its own copy even to `O_DIRECT`.
 
 use std::fs::File;
@@ -12,7 +12,20 @@ use crate::Result;
 /// Beyond the end of any file.
 const NOWHERE: u64 = 1 << 62;
 
+/// The filesystems on which a name is known to be durable once its directory is synced: ext4, XFS,
+/// Btrfs, tmpfs and NFS. Lustre, for one, ignores that sync.
+const SYNC_DIRECTORIES: [u64; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x6969];
+
 impl Backing {
+    pub(super) fn syncs_directories(&self) -> bool {
+        SYNC_DIRECTORIES.contains(&self.magic)
+    }
+
+    /// Whether this client renames an open file aside, rather than remove or replace it in one step.
+    pub fn hides_open_files(&self) -> bool {
+        self.caches_names() || self.has_stale_attributes()
+    }
+
     /// Makes the size and contents of an open regular file show all that other clients have synced.
     /// It costs nothing on a backing that does so anyway.
     pub fn refresh(&self, file: impl AsFd) -> Result<()> {

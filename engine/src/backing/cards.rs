@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Backing, Op};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
-use crate::format::layout::{Name, PEERS};
+use crate::format::layout::Name;
 use crate::{Error, RankId, Result};
 
 const MAX_CARD: usize = 64 << 10;
@@ -45,7 +45,7 @@ impl Backing {
             .and_then(|_| {
                 self.perform(&Op::Rename { from: temp.clone(), to: Name::card(card.rank) })
             })
-            .and_then(|_| self.perform(&Op::SyncDir(Name::top(PEERS))));
+            .and_then(|_| self.perform(&Op::SyncName(Name::card(card.rank))));
         if written.is_err() {
             let _ = self.perform(&Op::Unlink(temp));
         }
@@ -64,20 +64,5 @@ impl Backing {
         }
         serde_json::from_slice(&text)
             .map_err(|error| Error::damaged(format!("{name} is damaged: {error}")))
-    }
-
-    /// The ranks that have cards.
-    pub fn ranks(&self) -> Result<Vec<RankId>> {
-        let mut ranks: Vec<RankId> =
-            self.list(&Name::top(PEERS))?.iter().filter_map(|name| name.parse().ok()).collect();
-        ranks.sort();
-        Ok(ranks)
-    }
-
-    pub fn remove_card(&self, rank: RankId) -> Result<()> {
-        match self.perform(&Op::Unlink(Name::card(rank))) {
-            Err(error) if !error.is_missing() => Err(error),
-            _ => Ok(()),
-        }
     }
 }

@@ -16,7 +16,7 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
 use super::Backing;
-use super::dirents::{open_dir, read_dirents, stat_afresh};
+use super::dirents::{forget_listing, open_dir, read_dirents, stat_afresh};
 use super::times::time_of;
 use crate::format::layout::STATE_DIR;
 use crate::{Context, Error, FileKey, Result};
@@ -147,6 +147,7 @@ impl Census<'_> {
         if ctime + lag >= self.clock {
             self.clock = self.backing.clock()?;
         }
+        forget_listing(dir)?;
         let dirents = read_dirents(dir)?;
         // Some FUSE filesystems list numbers that are not those of the inodes.
         let numbered = dirents.iter().any(|it| it.name == "." && it.inode == stat.stx_ino);

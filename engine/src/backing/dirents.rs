@@ -1,20 +1,18 @@
-//! Reads directories so that the result can prove that a name is absent, which no errno does: a client
-//! that is reconnecting gives `ENOENT` and `ESTALE` for names that are there.
+//! Reads directories whole and afresh, so that the [store](crate::store) can prove that a name is absent.
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
+use futures::FutureExt;
 use rustix::fs::{self, Advice, AtFlags, FileType, Mode, OFlags, RawDir, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::Backing;
+use super::{Backing, Op, Output};
 use crate::format::layout::Name;
+use crate::store::{Disk, Store};
 use crate::{Context, Error, FileKey, Result};
-
-/// How often a call is made while it misses a name that its directory still has.
-const TRIES: u32 = 3;
 
 pub(super) struct Dirent {
     pub name: OsString,
@@ -33,11 +31,15 @@ pub(super) fn stat_afresh(at: impl AsFd, path: impl AsRef<Path>) -> rustix::io::
     fs::statx(at, path.as_ref(), flags | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)
 }
 
+/// NFS keeps a listing while the directory's time stands, which in version 3 two changes within a tick
+/// allow. Under `nocto` it does not even look at that time.
+pub(super) fn forget_listing(dir: &OwnedFd) -> rustix::io::Result<()> {
+    stat_afresh(dir, "")?;
+    fs::fadvise(dir, 0, None, Advice::DontNeed)
+}
+
 /// All the entries of a newly opened directory, `.` and `..` among them.
 pub(super) fn read_dirents(dir: &OwnedFd) -> Result<Vec<Dirent>> {
-    // The first makes a client notice changes, and the second drops names that it would still trust.
-    stat_afresh(dir, "")?;
-    let _ = fs::fadvise(dir, 0, None, Advice::DontNeed);
     let (mut buffer, mut dirents) = (Vec::with_capacity(32 << 10), Vec::new());
     // Every other reader of directories takes `ENOENT` for the end.
     let mut raw = RawDir::new(dir, buffer.spare_capacity_mut());
@@ -46,55 +48,69 @@ pub(super) fn read_dirents(dir: &OwnedFd) -> Result<Vec<Dirent>> {
         dirents.push(Dirent { name, inode: entry.ino(), kind: entry.file_type() });
     }
     if dirents.iter().all(|dirent| dirent.name != ".") {
-        return Err(Error::new(Errno::IO, "the listing was cut short"));
+        return Err(Error::new(Errno::NOENT, "the listing was cut short"));
     }
     Ok(dirents)
 }
 
-/// The names in a directory, hidden ones too.
-pub(super) fn names_in(at: impl AsFd, path: impl AsRef<Path>) -> Result<Vec<String>> {
-    let dirents = read_dirents(&open_dir(at, path)?)?;
-    let names = dirents.iter().map(|dirent| dirent.name.to_string_lossy().into_owned());
+/// The names in a newly opened directory, hidden ones too.
+pub(super) fn names_of(dir: &OwnedFd) -> Result<Vec<String>> {
+    let names =
+        read_dirents(dir)?.into_iter().map(|dirent| dirent.name.to_string_lossy().into_owned());
     Ok(names.filter(|name| name != "." && name != "..").collect())
 }
 
-/// Calls `attempt` on a relative `path` below `top`. Gives None only if a listing lacks that path.
+pub(super) fn names_in(at: impl AsFd, path: impl AsRef<Path>) -> Result<Vec<String>> {
+    let dir = open_dir(at, path)?;
+    forget_listing(&dir)?;
+    names_of(&dir)
+}
+
+/// Any directory, as far as a proof needs it.
+struct Below<'a>(&'a OwnedFd);
+
+impl Disk for Below<'_> {
+    async fn perform(&self, op: Op) -> Result<Output> {
+        let Op::List(name) = op else { unreachable!("a proof only lists") };
+        names_in(self.0, name.as_str()).map(Output::Names)
+    }
+}
+
+/// As [`Store::unless_absent`], for a name below `top`.
 pub(super) fn unless_absent<T>(
     top: &OwnedFd,
-    path: &str,
-    attempt: &dyn Fn() -> Result<T>,
+    name: &Name,
+    attempt: impl Fn() -> Result<T>,
 ) -> Result<Option<T>> {
-    for _ in 1..TRIES {
-        match attempt() {
-            Err(error) if error.is_missing() => {}
-            outcome => return outcome.map(Some),
-        }
-        let (siblings, entry) = match path.rsplit_once('/') {
-            Some((dir, entry)) => (unless_absent(top, dir, &|| names_in(top, dir))?, entry),
-            None => (Some(names_in(top, ".")?), path),
-        };
-        if siblings.iter().flatten().all(|sibling| sibling != entry) {
-            return Ok(None);
-        }
-    }
-    attempt().map(Some)
+    let known = Store(&Below(top)).unless_absent(name, async || attempt()).now_or_never();
+    Ok(known.expect("nothing waits")?.found())
 }
 
 impl Backing {
-    /// Gives None if `attempt` misses `name`, and a listing confirms that it is gone.
+    /// See [`Store::unless_absent`].
     pub fn unless_absent<T>(
         &self,
         name: &Name,
         attempt: impl Fn() -> Result<T>,
     ) -> Result<Option<T>> {
-        unless_absent(&self.state, name.as_str(), &attempt)
+        unless_absent(&self.state, name, attempt)
+    }
+
+    /// All of a directory's names as the server has them, or an error.
+    pub fn list(&self, name: &Name) -> Result<Vec<String>> {
+        names_of(&self.looking_again(name, || {
+            let dir = open_dir(&self.state, name.as_str())?;
+            if self.caches_names() {
+                forget_listing(&dir)?;
+            }
+            Ok(dir)
+        })?)
     }
 
     /// Like [`Backing::list`], of a directory that a purge or another rank may have removed.
     pub fn list_if_any(&self, dir: &Name) -> Result<Vec<String>> {
-        let names = self.unless_absent(dir, || names_in(&self.state, dir.as_str()));
-        let names = names.context(|| format!("cannot list {dir}"))?.into_iter().flatten();
-        Ok(names.filter(|name| !name.starts_with('.')).collect())
+        let names = self.unless_absent(dir, || self.list(dir));
+        Ok(names.context(|| format!("cannot list {dir}"))?.unwrap_or_default())
     }
 
     /// The files that have a directory in `files`, `pointers` or `readers`.

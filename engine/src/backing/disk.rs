@@ -1,18 +1,23 @@
 //! Performs the protocol's operations on a real filesystem. No descriptor outlives an operation.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::caches::{drop_cached, refresh_attributes};
-use super::{Backing, Op, Output, Stat, birth_of, fd_path};
-use crate::format::layout::Name;
+use super::{Anchor, Backing, Op, Output, Stat, birth_of, fd_path, random_bytes};
+use crate::format::layout::{DIRS, FILES, Name, is_leftover};
 use crate::format::listing::Listing;
-use crate::{Context, FileKey, Result};
+use crate::store::{Disk, Store};
+use crate::{Context, Error, FileKey, RankId, Result};
+
+/// How often a name that keeps changing is listed, to sync it.
+const MAX_CHASES: u32 = 1000;
 
 /// Sets both of a file's times to the present, on the clock of whatever stores it.
 pub const TOUCH: Timestamps = {
@@ -32,28 +37,83 @@ pub fn read_into(file: &File, buffer: &mut [u8], offset: u64) -> std::io::Result
     Ok(filled)
 }
 
-fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> {
+pub(super) fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> {
     let mut bytes = vec![0; len];
     let filled = read_into(file, &mut bytes, offset)?;
     bytes.truncate(filled);
     Ok(bytes.into())
 }
 
+pub(super) fn write_extents(file: &File, extents: &[(u64, Bytes)]) -> Result<Output> {
+    for (offset, bytes) in extents {
+        file.write_all_at(bytes, *offset)?;
+    }
+    file.sync_data()?;
+    Ok(Output::Done)
+}
+
+fn stat_of(fd: BorrowedFd<'_>) -> Result<Stat> {
+    let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::NLINK | StatxFlags::BTIME;
+    let stat = fs::statx(fd, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?;
+    Ok(Stat {
+        inode: stat.stx_ino,
+        birth: birth_of(fd, &stat),
+        size: stat.stx_size,
+        links: stat.stx_nlink,
+    })
+}
+
+fn descriptor(anchor: &Anchor) -> Result<BorrowedFd<'_>> {
+    Ok(anchor.fd.as_ref().ok_or(Errno::BADF)?.as_fd())
+}
+
+impl Disk for Backing {
+    async fn perform(&self, op: Op) -> Result<Output> {
+        self.perform(&op)
+    }
+}
+
 impl Backing {
     pub fn perform(&self, op: &Op) -> Result<Output> {
-        self.dispatch(op).context(|| format!("cannot {op}"))
+        match self.dispatch(op) {
+            Err(error) if error.is_missing() && self.remake_dir_for(op) => self.dispatch(op),
+            outcome => outcome,
+        }
+        .context(|| format!("cannot {op}"))
+    }
+
+    /// Runs a question to the store, whose operations are all over when they return.
+    pub fn ask<T>(&self, question: impl AsyncFnOnce(Store<'_, Self>) -> T) -> T {
+        question(Store(self)).now_or_never().expect("nothing waits")
+    }
+
+    /// A purge of scratch space takes empty directories. Says whether `op` was for one, which is back now.
+    fn remake_dir_for(&self, op: &Op) -> bool {
+        let (Op::MakeDir(name)
+        | Op::Write { name, create: true, .. }
+        | Op::Rename { to: name, .. }
+        | Op::Copy { to: name, .. }) = op
+        else {
+            return false;
+        };
+        let (dir, _) = name.split();
+        DIRS.contains(&dir.as_str())
+            && fs::mkdirat(&self.state, dir.as_str(), Mode::RWXU).is_ok()
+            && fs::fsync(&self.state).is_ok()
     }
 
     fn dispatch(&self, op: &Op) -> Result<Output> {
         let dir = &self.state;
         match op {
             Op::List(name) => return self.list(name).map(Output::Names),
+            Op::Lookup(name) => drop(self.open_entry(name, OFlags::PATH)?),
             Op::Stat(name) => return self.stat(name).map(Output::Stat),
+            Op::StatOpen(anchor) => return stat_of(descriptor(anchor)?).map(Output::Stat),
             Op::Read { name, offset, len } => {
                 return self.read(name, *offset, *len).map(Output::Bytes);
             }
             Op::ReadOpen { anchor, offset, len } => {
-                let file = File::from(anchor.fd.as_ref().ok_or(Errno::BADF)?.try_clone()?);
+                let file = File::from(descriptor(anchor)?.try_clone_to_owned()?);
                 if self.has_stale_attributes() {
                     drop_cached(&file)?;
                 }
@@ -61,19 +121,18 @@ impl Backing {
             }
             Op::Write { name, create, extents } => {
                 let create = if *create { OFlags::CREATE } else { OFlags::empty() };
-                let file = self.open_file(name, OFlags::WRONLY | create)?;
-                for (offset, bytes) in extents {
-                    file.write_all_at(bytes, *offset)?;
-                }
-                file.sync_data()?;
+                return write_extents(&self.open_file(name, OFlags::WRONLY | create)?, extents);
             }
+            Op::Append { name, extents } => return self.append(name, extents),
+            Op::Trim { name, len } => self.open_file(name, OFlags::WRONLY)?.set_len(*len)?,
             Op::SetLen { name, len } => {
                 let file = self.open_file(name, OFlags::WRONLY)?;
                 file.set_len(*len)?;
                 file.sync_data()?;
             }
             Op::MakeDir(name) => fs::mkdirat(dir, name.as_str(), Mode::RWXU)?,
-            Op::SyncDir(name) => fs::fsync(self.open_entry(name, OFlags::DIRECTORY)?)?,
+            Op::SyncName(name) => self.sync_name(name)?,
+            Op::SyncDir(name) => self.sync_dir(name)?,
             Op::Rename { from, to } => {
                 self.looking_again(from, || fs::renameat(dir, from.as_str(), dir, to.as_str()))?
             }
@@ -82,63 +141,73 @@ impl Backing {
                     fs::linkat(dir, from.as_str(), dir, to.as_str(), AtFlags::empty())
                 })?;
             }
-            Op::Unlink(name) => {
-                self.looking_again(name, || fs::unlinkat(dir, name.as_str(), AtFlags::empty()))?
-            }
+            Op::Unlink(name) => self.unlink(name)?,
             Op::RemoveDir(name) => fs::unlinkat(dir, name.as_str(), AtFlags::REMOVEDIR)?,
             Op::Pin { anchor, to } => {
-                let file = fd_path(anchor.fd.as_ref().ok_or(Errno::BADF)?);
+                let file = fd_path(descriptor(anchor)?);
                 self.looking_again(to, || {
                     fs::linkat(fs::CWD, &file, dir, to.as_str(), AtFlags::SYMLINK_FOLLOW)
                 })?;
             }
-            Op::Copy { from, to, len } => self.copy(from, to, *len)?,
-            Op::Replace { swap, old, path } => self.replace(swap, old, path)?,
+            Op::Copy { from, to, range } => self.copy(from, to, range)?,
+            Op::Find { inode, path } => return self.find(*inode, path).map(Output::Path),
+            Op::Replace { swap, inode, path } => self.replace(swap, *inode, path)?,
+            Op::Unmark { inode, path } => self.unmark(*inode, path)?,
         }
         Ok(Output::Done)
     }
 
     /// The state directory of the file that has this inode number, following a move.
     pub fn look(&self, inode: u64) -> Result<Listing> {
-        let listing = self.listing(FileKey(inode))?;
-        let Some((key, id)) = listing.alias() else { return Ok(listing) };
-        let target = self.listing(key)?;
-        Ok(if target.head().is_some_and(|head| head.id == id) { target } else { listing })
+        self.ask(async |store| store.look(inode).await)
     }
 
     pub fn listing(&self, key: FileKey) -> Result<Listing> {
-        let mut attempt = 0;
+        self.ask(async |store| store.listing(key).await)
+    }
+
+    fn sync_name(&self, name: &Name) -> Result<()> {
+        // Opened first, so that a server that has lost the name meanwhile fails the sync.
+        let dir = self.open_entry(&name.split().0, OFlags::DIRECTORY)?;
+        if self.syncs_directories() {
+            self.open_entry(name, OFlags::PATH)?;
+        } else {
+            self.open_file(name, OFlags::RDONLY)?.sync_all()?;
+        }
+        Ok(fs::fsync(dir)?)
+    }
+
+    fn sync_dir(&self, name: &Name) -> Result<()> {
+        if self.syncs_directories() {
+            return Ok(fs::fsync(self.open_entry(name, OFlags::DIRECTORY)?)?);
+        }
+        // An entry that is renamed again meanwhile has to be caught under its next name.
+        let mut tries = 1..MAX_CHASES;
         loop {
-            attempt += 1;
-            let listing = self.listing_once(key)?;
-            if listing.is_believable(attempt) {
-                return Ok(listing);
+            let synced = self
+                .list(name)?
+                .first()
+                .map_or(Err(Errno::NOENT.into()), |entry| self.sync_name(&name.join(entry)));
+            if !synced.as_ref().is_err_and(Error::is_missing) || tries.next().is_none() {
+                return synced;
             }
         }
     }
 
-    fn listing_once(&self, key: FileKey) -> Result<Listing> {
-        match self.list(&Name::state(key)) {
-            Ok(names) => Ok(Listing::parse(key, &names)),
-            Err(error) if error.is_missing() => Ok(Listing { key, items: Vec::new() }),
-            Err(error) => Err(error).context(|| format!("cannot list {}", Name::state(key))),
+    /// Where a file that is open would only be hidden, it must not stay behind in its state directory.
+    fn unlink(&self, name: &Name) -> rustix::io::Result<()> {
+        let (dir, none) = (&self.state, AtFlags::empty());
+        if self.hides_open_files()
+            && name.as_str().starts_with(FILES)
+            && !is_leftover(name.split().1.as_bytes())
+        {
+            // No rank has this id, so `plait gc` clears what a failure leaves.
+            let temp = Name::temp(RankId(u128::from_le_bytes(random_bytes())), 0);
+            if fs::renameat(dir, name.as_str(), dir, temp.as_str()).is_ok() {
+                return fs::unlinkat(dir, temp.as_str(), none);
+            }
         }
-    }
-
-    /// Opening a directory makes NFS revalidate it, so the names are fresh.
-    pub fn list(&self, name: &Name) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in fs::Dir::new(self.open_entry(name, OFlags::DIRECTORY)?)? {
-            names.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .ok()
-                    .filter(|name| !name.starts_with('.'))
-                    .map(String::from),
-            );
-        }
-        Ok(names)
+        self.looking_again(name, || fs::unlinkat(dir, name.as_str(), none))
     }
 
     pub fn stat(&self, name: &Name) -> Result<Stat> {
@@ -149,14 +218,7 @@ impl Backing {
         } else {
             self.open_entry(name, OFlags::PATH)?
         };
-        let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::NLINK | StatxFlags::BTIME;
-        let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?;
-        Ok(Stat {
-            inode: stat.stx_ino,
-            birth: birth_of(fd.as_fd(), &stat),
-            size: stat.stx_size,
-            links: stat.stx_nlink,
-        })
+        stat_of(fd.as_fd())
     }
 
     pub fn read(&self, name: &Name, offset: u64, len: usize) -> Result<Bytes> {
@@ -172,12 +234,20 @@ impl Backing {
         match self.open_entry(name, flags) {
             Err(Errno::ACCESS) => {
                 let entry = self.open_entry(name, OFlags::PATH)?;
-                let mode = Mode::from_raw_mode(fs::fstat(&entry)?.st_mode);
+                let mode_now = || {
+                    let fresh = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+                    fs::statx(&entry, c"", fresh, StatxFlags::MODE)
+                        .map(|stat| Mode::from_raw_mode(stat.stx_mode.into()))
+                };
+                let mode = mode_now()?;
                 let lifted = mode | Mode::RUSR | Mode::WUSR;
-                fs::chmod(fd_path(&entry), lifted).map_err(|_| Errno::ACCESS)?;
-                let opened = self.open_entry(name, flags);
                 // Otherwise another rank has it lifted just now, and puts it back.
                 if mode != lifted {
+                    fs::chmod(fd_path(&entry), lifted).map_err(|_| Errno::ACCESS)?;
+                }
+                let opened = self.open_entry(name, flags);
+                // A mode that somebody has set meanwhile stays.
+                if mode != lifted && mode_now()? == lifted {
                     fs::chmod(fd_path(&entry), mode)?;
                 }
                 Ok(opened?.into())
@@ -194,7 +264,7 @@ impl Backing {
     }
 
     /// NFS remembers that a name was missing until it notices a change in the directory. Makes it look.
-    fn looking_again<T>(
+    pub(super) fn looking_again<T>(
         &self,
         name: &Name,
         attempt: impl Fn() -> rustix::io::Result<T>,

@@ -1,5 +1,6 @@
 //! The shared directory: the operations that the protocol asks for, and their real implementation.
 
+mod append;
 mod caches;
 mod cards;
 mod census;
@@ -15,6 +16,7 @@ mod root;
 mod tests;
 mod times;
 
+pub use append::is_foreign;
 pub use cards::Card;
 pub use disk::{TOUCH, read_into};
 pub use identity::birth_of;

@@ -2,31 +2,34 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, fchown};
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Component, Path};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, XattrFlags};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
 use walkdir::{DirEntryExt, WalkDir};
 
 use super::Backing;
-use crate::Result;
-use crate::format::layout::{Name, STATE_DIR};
+use super::dirents::stat_afresh;
+use crate::format::layout::{Name, STATE_DIR, is_leftover, move_marker};
+use crate::{Error, FileKey, Result};
 
 /// The kernel's limit on an attribute's value, and on the list of names.
 const XATTR_MAX: usize = 64 << 10;
 
 impl Backing {
-    pub(super) fn copy(&self, from: &Name, to: &Name, len: u64) -> Result<()> {
+    pub(super) fn copy(&self, from: &Name, to: &Name, range: &Range<u64>) -> Result<()> {
         let source = self.open_file(from, OFlags::RDONLY)?;
         self.refresh(&source)?;
-        let copy = self.open_file(to, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+        let create = if range.start == 0 { OFlags::CREATE | OFlags::EXCL } else { OFlags::empty() };
+        let copy = self.open_file(to, OFlags::WRONLY | create)?;
         let mut buffer = vec![0; 1 << 20];
-        let mut offset = 0;
-        while offset < len {
-            let wanted = buffer.len().min((len - offset) as usize);
+        let mut offset = range.start;
+        while offset < range.end {
+            let wanted = buffer.len().min((range.end - offset) as usize);
             let count = source.read_at(&mut buffer[..wanted], offset)?;
             if count == 0 {
                 break;
@@ -36,37 +39,85 @@ impl Backing {
             }
             offset += count as u64;
         }
-        copy.set_len(len)?;
+        copy.set_len(range.end)?;
         copy_attributes(&source, &copy)?;
         Ok(copy.sync_all()?)
     }
 
-    pub(super) fn replace(&self, swap: &Name, old: &Name, path: &[u8]) -> Result<()> {
-        self.stat(swap)?;
-        let old = self.stat(old)?;
-        let named = |path: &Path| {
-            let (dir, name) =
-                (self.open_beneath(path.parent()?).ok()?, path.file_name()?.to_owned());
-            (fs::statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW).ok()?.st_ino == old.inode)
-                .then_some((dir, name))
-        };
-        let search = || {
-            self.walk()
+    /// The directory of a path from a frame, opened, and the name in it.
+    fn users_place<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a OsStr)> {
+        let path = Path::new(OsStr::from_bytes(path));
+        let (dir, name) = path.parent().zip(path.file_name()).ok_or(Errno::ACCESS)?;
+        Ok((self.open_beneath(dir)?, name))
+    }
+
+    /// Whether `path` leads to `inode`, or did until a rank died between hiding and replacing it.
+    fn is_named(&self, inode: u64, path: &[u8]) -> Result<bool> {
+        let (dir, name) = self.users_place(path)?;
+        match inode_at(&dir, name) {
+            Err(Errno::NOENT) => Ok(inode_at(&dir, move_marker(name.as_bytes())).is_ok()),
+            found => Ok(found? == inode),
+        }
+    }
+
+    pub(super) fn find(&self, inode: u64, path: &[u8]) -> Result<Option<Vec<u8>>> {
+        if self.is_named(inode, path) == Ok(true) {
+            return Ok(Some(path.to_vec()));
+        }
+        // Most renames stay in their directory, or close to it.
+        let mut searched = self.path().join(STATE_DIR);
+        let near = Path::new(OsStr::from_bytes(path)).ancestors().skip(1);
+        for dir in
+            near.filter(|dir| self.open_beneath(dir).is_ok()).map(|dir| self.path().join(dir))
+        {
+            let entries = WalkDir::new(&dir).same_file_system(true).into_iter();
+            let found = entries
+                .filter_entry(|entry| entry.path() != searched && entry.file_name() != STATE_DIR)
                 .flatten()
-                .find(|(inode, _)| *inode == old.inode)
-                .and_then(|(_, path)| named(&path))
-        };
-        match named(Path::new(OsStr::from_bytes(path))).or_else(search) {
-            Some((dir, name)) => {
-                fs::renameat(&self.state, swap.as_str(), &dir, &name)?;
-                Ok(fs::fsync(fs::openat(
-                    &dir,
-                    c".",
-                    OFlags::DIRECTORY | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?)?)
+                .find(|entry| entry.file_type().is_file() && entry.ino() == inode);
+            if let Some(entry) = found {
+                let path = entry.path().strip_prefix(self.path()).expect("the walk stays inside");
+                let removed = is_leftover(entry.file_name().as_bytes());
+                return Ok((!removed).then(|| path.as_os_str().as_bytes().to_vec()));
             }
-            None => Ok(fs::unlinkat(&self.state, swap.as_str(), AtFlags::empty())?),
+            searched = dir;
+        }
+        // A walk can miss a file that is being renamed, and passes over what it cannot read.
+        match self.prove_deleted([(inode, FileKey(inode))].into())?.is_empty() {
+            true => Err(Error::new(Errno::AGAIN, "it is being renamed")),
+            false => Ok(None),
+        }
+    }
+
+    pub(super) fn replace(&self, swap: &Name, inode: u64, path: &[u8]) -> Result<()> {
+        let (dir, name) = self.users_place(path)?;
+        let fresh = self.stat(swap)?.inode;
+        // The client may hide the old file first. A mount that would then create the name looks for this.
+        let marker = move_marker(name.as_bytes());
+        if self.hides_open_files()
+            && inode_at(&dir, &marker) != Ok(fresh)
+            && inode_at(&dir, name)? == inode
+        {
+            let _ = fs::unlinkat(&dir, &marker, AtFlags::empty());
+            fs::linkat(&self.state, swap.as_str(), &dir, &marker, AtFlags::empty())?;
+        }
+        if !self.is_named(inode, path)? {
+            return Err(Error::new(Errno::STALE, "the file was renamed meanwhile"));
+        }
+        Ok(fs::renameat(&self.state, swap.as_str(), &dir, name)?)
+    }
+
+    pub(super) fn unmark(&self, inode: u64, path: &[u8]) -> Result<()> {
+        let Some((dir, name)) =
+            self.hides_open_files().then(|| self.users_place(path).ok()).flatten()
+        else {
+            return Ok(());
+        };
+        let marker = move_marker(name.as_bytes());
+        match inode_at(&dir, &marker) {
+            Ok(found) if found == inode => Ok(fs::unlinkat(&dir, &marker, AtFlags::empty())?),
+            Ok(_) | Err(Errno::NOENT) => Ok(()),
+            Err(errno) => Err(errno.into()),
         }
     }
 
@@ -80,32 +131,37 @@ impl Backing {
         }
         Ok(dir)
     }
+}
 
-    /// The inode number and path, from the top of the backing, of each of the user's regular files.
-    pub fn walk(&self) -> impl Iterator<Item = Result<(u64, PathBuf)>> + '_ {
-        let entries = WalkDir::new(self.path()).same_file_system(true).into_iter();
-        let users =
-            entries.filter_entry(|entry| entry.depth() != 1 || entry.file_name() != STATE_DIR);
-        users.filter_map(|entry| match entry {
-            Ok(entry) if !entry.file_type().is_file() => None,
-            Ok(entry) => {
-                Some(Ok((entry.ino(), entry.path().strip_prefix(self.path()).ok()?.to_owned())))
-            }
-            Err(error) => Some(Err(std::io::Error::from(error).into())),
-        })
+/// As the server has it now.
+fn inode_at(dir: &OwnedFd, name: impl AsRef<Path>) -> rustix::io::Result<u64> {
+    stat_afresh(dir, "")?;
+    Ok(stat_afresh(dir, name)?.stx_ino)
+}
+
+/// Gives None for what this user may not do, or this backing does not have.
+fn if_allowed<T>(outcome: rustix::io::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(Errno::PERM | Errno::INVAL | Errno::OPNOTSUPP | Errno::NODATA) => Ok(None),
+        outcome => Ok(Some(outcome?)),
     }
 }
 
 /// Only root can give a file away, and some attributes are privileged: the copy does without those.
 fn copy_attributes(source: &File, copy: &File) -> Result<()> {
     let meta = source.metadata()?;
-    let _ = fchown(copy, Some(meta.uid()), Some(meta.gid()))
-        .or_else(|_| fchown(copy, None, Some(meta.gid())));
+    let (uid, gid) = (Uid::from_raw(meta.uid()), Gid::from_raw(meta.gid()));
+    if if_allowed(fs::fchown(copy, Some(uid), Some(gid)))?.is_none() {
+        if_allowed(fs::fchown(copy, None, Some(gid)))?;
+    }
     let (mut names, mut value) = (vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
-    let len = fs::flistxattr(source, &mut names[..]).unwrap_or(0);
+    let len = if_allowed(fs::flistxattr(source, &mut names[..]))?.unwrap_or(0);
     for name in names[..len].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
-        if let Ok(len) = fs::fgetxattr(source, name, &mut value[..]) {
-            let _ = fs::fsetxattr(copy, name, &value[..len], XattrFlags::empty());
+        let copied = fs::fgetxattr(source, name, &mut value[..])
+            .and_then(|len| fs::fsetxattr(copy, name, &value[..len], XattrFlags::empty()));
+        // A security module, or the file's own mode, may refuse. An ACL must not be lost so.
+        if copied != Err(Errno::ACCESS) || name.starts_with(b"system.") {
+            if_allowed(copied)?;
         }
     }
     Ok(copy.set_permissions(meta.permissions())?)

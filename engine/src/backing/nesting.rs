@@ -6,7 +6,7 @@ use rustix::fs::CWD;
 use rustix::io::Errno;
 
 use super::dirents::{names_in, open_dir, stat_afresh, unless_absent};
-use crate::format::layout::{PEERS, STATE_DIR};
+use crate::format::layout::{Name, PEERS, STATE_DIR};
 use crate::{Error, Result};
 
 /// `path` is canonical.
@@ -43,6 +43,6 @@ fn has_cards(dir: &Path) -> Result<bool> {
         Err(Errno::NOENT | Errno::NOTDIR) => return Ok(false),
         state => state?,
     };
-    let cards = unless_absent(&state, PEERS, &|| names_in(&state, PEERS))?;
+    let cards = unless_absent(&state, &Name::top(PEERS), || names_in(&state, PEERS))?;
     Ok(cards.iter().flatten().any(|name| !name.starts_with('.')))
 }

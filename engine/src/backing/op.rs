@@ -1,6 +1,7 @@
 //! Everything that the protocol can do to the backing.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -9,14 +10,18 @@ use bytes::Bytes;
 use crate::format::frame::Birth;
 use crate::format::layout::Name;
 
-/// An operation that fails may have happened, in whole or in part. Contents, sizes and listings are
+/// An operation that fails may have happened, in whole or in part, and its errno proves nothing. Contents, sizes and listings are
 /// fresh, though a listing may miss a name that is being renamed. A lookup may be a little stale.
 #[derive(Clone, Debug)]
 pub enum Op {
     /// Gives [`Output::Names`].
     List(Name),
+    /// Succeeds if the name is there.
+    Lookup(Name),
     /// Gives [`Output::Stat`].
     Stat(Name),
+    /// Like `Stat`, of a user's file.
+    StatOpen(Anchor),
     /// Gives [`Output::Bytes`], which are short at the end of the file.
     Read {
         name: Name,
@@ -29,12 +34,26 @@ pub enum Op {
         create: bool,
         extents: Vec<(u64, Bytes)>,
     },
+    /// Like `Write`, at the end of a main file. It first lengthens the file, so that no outside append
+    /// can come to lie in the extents, and gives [`Output::Occupied`] instead if one already does.
+    Append {
+        name: Name,
+        extents: Vec<(u64, Bytes)>,
+    },
     /// Sets a file's length, and syncs it.
     SetLen {
         name: Name,
         len: u64,
     },
+    /// The same with no sync, to give room back.
+    Trim {
+        name: Name,
+        len: u64,
+    },
     MakeDir(Name),
+    /// Makes a name durable, with the others in its directory. Fails if it is not there.
+    SyncName(Name),
+    /// The same, for whatever names a small directory has by now.
     SyncDir(Name),
     /// Atomic. A directory replaces only an empty one.
     Rename {
@@ -52,18 +71,28 @@ pub enum Op {
         anchor: Anchor,
         to: Name,
     },
-    /// Creates `to` with the owner, mode and attributes of `from`, and with its contents cut or padded
-    /// to `len`, and syncs it.
+    /// Adds a range of `from` to `to`, padded if need be, with its owner, mode and attributes, and syncs
+    /// it. The range that starts at 0 creates `to`.
     Copy {
         from: Name,
         to: Name,
-        len: u64,
+        range: Range<u64>,
     },
-    /// Renames `swap` over the user's name for the file `old`, which is at `path` unless it was renamed.
-    /// Unlinks `swap` if there is no such name.
+    /// Gives [`Output::Path`]: the user's name for a file that was last seen at `path`, or None if the
+    /// backing is proven to have none. It may have to read every directory.
+    Find {
+        inode: u64,
+        path: Vec<u8>,
+    },
+    /// Renames `swap` over `path`. Fails if that is not the name of `inode`.
     Replace {
         swap: Name,
-        old: Name,
+        inode: u64,
+        path: Vec<u8>,
+    },
+    /// Removes the [marker](crate::format::layout::move_marker) that `Replace` may have left for `inode`.
+    Unmark {
+        inode: u64,
         path: Vec<u8>,
     },
     /// Like `Read`, of a user's file.
@@ -80,6 +109,41 @@ pub enum Output {
     Names(Vec<String>),
     Stat(Stat),
     Bytes(Bytes),
+    Path(Option<Vec<u8>>),
+    Occupied,
+}
+
+impl Op {
+    /// How many bytes it reads or writes.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Read { len, .. } | Self::ReadOpen { len, .. } => *len as u64,
+            Self::Write { extents, .. } | Self::Append { extents, .. } => {
+                extents.iter().map(|(_, bytes)| bytes.len() as u64).sum()
+            }
+            Self::Copy { range, .. } => range.end - range.start,
+            _ => 0,
+        }
+    }
+}
+
+/// Each of these is for the output of an operation that says it gives that.
+impl Output {
+    pub fn names(self) -> Vec<String> {
+        if let Self::Names(names) = self { names } else { unreachable!("{self:?} has no names") }
+    }
+
+    pub fn stat(self) -> Stat {
+        if let Self::Stat(stat) = self { stat } else { unreachable!("{self:?} is no stat") }
+    }
+
+    pub fn bytes(self) -> Bytes {
+        if let Self::Bytes(bytes) = self { bytes } else { unreachable!("{self:?} has no bytes") }
+    }
+
+    pub fn path(self) -> Option<Vec<u8>> {
+        if let Self::Path(path) = self { path } else { unreachable!("{self:?} is no path") }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,18 +169,23 @@ impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::List(name) => write!(f, "list {name}"),
-            Self::Stat(name) => write!(f, "stat {name}"),
+            Self::Lookup(name) | Self::Stat(name) => write!(f, "stat {name}"),
+            Self::StatOpen(anchor) => write!(f, "stat inode {}", anchor.inode),
             Self::Read { name, .. } => write!(f, "read {name}"),
             Self::ReadOpen { anchor, .. } => write!(f, "read inode {}", anchor.inode),
-            Self::Write { name, .. } => write!(f, "write {name}"),
-            Self::SetLen { name, .. } => write!(f, "truncate {name}"),
+            Self::Write { name, .. } | Self::Append { name, .. } => write!(f, "write {name}"),
+            Self::SetLen { name, .. } | Self::Trim { name, .. } => write!(f, "truncate {name}"),
             Self::MakeDir(name) => write!(f, "create {name}"),
-            Self::SyncDir(name) => write!(f, "sync {name}"),
+            Self::SyncName(name) | Self::SyncDir(name) => write!(f, "sync {name}"),
             Self::Rename { from, .. } => write!(f, "rename {from}"),
             Self::Link { to, .. } | Self::Pin { to, .. } => write!(f, "make the hard link {to}"),
             Self::Unlink(name) | Self::RemoveDir(name) => write!(f, "remove {name}"),
             Self::Copy { from, .. } => write!(f, "copy {from}"),
+            Self::Find { path, .. } => write!(f, "find {:?}", String::from_utf8_lossy(path)),
             Self::Replace { swap, .. } => write!(f, "move {swap} into place"),
+            Self::Unmark { path, .. } => {
+                write!(f, "end the move of {:?}", String::from_utf8_lossy(path))
+            }
         }
     }
 }

@@ -15,13 +15,11 @@ use super::dirents::{names_in, open_dir, unless_absent};
 use super::nesting::{refuse_inside_busy, refuse_inside_state};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
-use crate::format::layout::{FILES, LOST, Name, PEERS, POINTERS, READERS, STAGE, STATE_DIR, TEMP};
+use crate::format::layout::{DIRS, Name, STATE_DIR};
 use crate::{BackingId, Context, Error, Result};
 
 pub(super) const DESCRIPTION: &str = "backing.json";
 pub(super) const KEY: &str = "key";
-/// Those that a mount needs come first, in case there is no room for all.
-pub(super) const DIRS: [&str; 7] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS];
 const NFS_MAGIC: u64 = 0x6969;
 pub(super) const FUSE_MAGIC: u64 = 0x6573_5546;
 
@@ -50,7 +48,7 @@ pub struct Backing {
     path: PathBuf,
     root: OwnedFd,
     pub(super) state: OwnedFd,
-    magic: u64,
+    pub(super) magic: u64,
     /// With its text. Both are kept once read, so that they can be put back after a purge.
     pub(super) description: OnceLock<(Description, Vec<u8>)>,
     pub(super) key: OnceLock<[u8; 32]>,
@@ -195,7 +193,7 @@ fn canonical(path: &Path) -> Result<PathBuf> {
 fn is_set_up(backing: &Path) -> Result<bool> {
     let dir = backing.join(STATE_DIR);
     let root = open_dir(CWD, backing).context(|| format!("cannot open the backing {backing:?}"))?;
-    match unless_absent(&root, STATE_DIR, &|| names_in(&root, STATE_DIR)) {
+    match unless_absent(&root, &Name::top(STATE_DIR), || names_in(&root, STATE_DIR)) {
         Ok(names) => Ok(names.is_some_and(|names| !names.is_empty())),
         // Opening the backing explains these.
         Err(error) if matches!(error.errno(), Errno::ACCESS | Errno::NOTDIR) => Ok(true),

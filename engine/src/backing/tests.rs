@@ -23,7 +23,8 @@ fn a_move_follows_neither_dot_dot_nor_a_symlink() {
             "/outside",
             if path.starts_with('/') { outside.to_str().unwrap() } else { "/outside" },
         );
-        backing.perform(&Op::Replace { swap, old, path: path.into_bytes() }).unwrap();
+        let inode = backing.stat(&old).unwrap().inode;
+        backing.perform(&Op::Replace { swap, inode, path: path.into_bytes() }).unwrap_err();
         assert_eq!(fs::read_to_string(outside.join("file")).unwrap(), "untouched");
     }
 }

@@ -53,13 +53,18 @@ pub struct State {
     pub edits: Vec<EditId>,
 }
 
-/// How many edits a frame remembers. An editor needs its own only until it next reads the head.
+/// How many edits a frame remembers.
 pub const REMEMBERED_EDITS: usize = 32;
 
 impl State {
     pub fn remember(&mut self, edit: EditId) {
         self.edits.drain(..self.edits.len().saturating_sub(REMEMBERED_EDITS - 1));
         self.edits.push(edit);
+    }
+
+    /// Whether `edits` has every edit since `previous`, which was once the last of them.
+    pub fn remembers_all_after(&self, previous: Option<EditId>) -> bool {
+        self.edits.len() < REMEMBERED_EDITS || previous.is_some_and(|id| self.edits.contains(&id))
     }
 
     pub(crate) fn required_pin(&self) -> Result<Pin> {

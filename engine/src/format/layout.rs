@@ -18,11 +18,19 @@ pub const READERS: &str = "readers";
 pub const STAGE: &str = "stage";
 pub const TEMP: &str = "tmp";
 
+/// The directories in `.plait/`. Those that a mount needs come first, in case there is no room for all.
+pub const DIRS: [&str; 7] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS];
+
 /// A path below `.plait/`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(String);
 
 impl Name {
+    /// `.plait/` itself.
+    pub fn root() -> Self {
+        Self::top(".")
+    }
+
     /// One of the fixed names at the top.
     pub fn top(name: &'static str) -> Self {
         Self(name.to_owned())
@@ -71,9 +79,27 @@ impl Name {
         Self(format!("{}/{entry}", self.0))
     }
 
+    /// The directory that this is in, and its name there.
+    pub fn split(&self) -> (Self, &str) {
+        match self.0.rsplit_once('/') {
+            Some((dir, leaf)) => (Self(dir.to_owned()), leaf),
+            None => (Self::root(), &self.0),
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
+}
+
+/// Whether a name is one that a client of NFS or FUSE gives to a file that was removed while open.
+pub fn is_leftover(name: &[u8]) -> bool {
+    name.starts_with(b".nfs") || name.starts_with(b".fuse_hidden")
+}
+
+/// The name that stands beside a user's, as a link to the fresh inode, while that is renamed over it.
+pub fn move_marker(name: &[u8]) -> String {
+    format!(".plait-move.{:08x}", crc32fast::hash(name))
 }
 
 impl fmt::Display for Name {

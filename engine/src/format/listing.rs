@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::frame::Pin;
+use super::layout::is_leftover;
 use crate::{Epoch, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
@@ -130,11 +131,19 @@ impl Item {
 pub struct Listing {
     pub key: FileKey,
     pub items: Vec<Item>,
+    /// See [`is_leftover`].
+    pub leftovers: Vec<String>,
 }
 
 impl Listing {
     pub fn parse(key: FileKey, names: &[String]) -> Self {
-        Self { key, items: names.iter().filter_map(|name| Item::parse(name)).collect() }
+        let items = names.iter().filter_map(|name| Item::parse(name)).collect();
+        let leftovers = names.iter().filter(|name| is_leftover(name.as_bytes())).cloned().collect();
+        Self { key, items, leftovers }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty() && self.leftovers.is_empty()
     }
 
     /// A listing made during a rename may show both names, of which the later is the head.
@@ -144,14 +153,6 @@ impl Listing {
             .iter()
             .filter_map(|item| if let Item::Head(head) = item { Some(*head) } else { None });
         heads.max_by_key(|head| (head.epoch, head.is_finished()))
-    }
-
-    /// A listing can miss a head that is being renamed, so one that lacks only that is not believed
-    /// until several in a row have. `attempt` counts them from 1.
-    pub fn is_believable(&self, attempt: u32) -> bool {
-        const HEADLESS_LISTINGS: u32 = 6;
-        let headless = !self.items.is_empty() && self.head().is_none() && self.alias().is_none();
-        !headless || attempt >= HEADLESS_LISTINGS
     }
 
     pub fn alias(&self) -> Option<(FileKey, FileId)> {

@@ -32,7 +32,7 @@ pub use self::recover::Damage;
 use self::stream::Stream;
 pub use self::stream::{Host, RecordInfo, StreamInfo};
 use crate::format::listing::Head;
-use crate::{Error, FileId, FileKey, Stamp, StreamId};
+use crate::{Error, FileId, FileKey, Losses, Stamp, StreamId};
 
 /// Why an append was not taken. Nothing of it is in the journal.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +60,7 @@ pub struct Usage {
 }
 
 pub struct Journal {
+    pub losses: Losses,
     inner: Mutex<Inner>,
     room: Condvar,
     lanes_stirred: Condvar,
@@ -119,6 +120,7 @@ impl Journal {
             return Err(inner.shortage(id.serial));
         }
         let outcome = inner.append(id.serial, append);
+        inner.stream_and_log(id.serial).0.starved = outcome == Err(Refusal::Full);
         if outcome.is_ok() {
             inner.appended.0 += u64::from(!append.continues);
             inner.appended.1 += append.bytes.len() as u64;

@@ -94,8 +94,8 @@ impl Journal {
         // Segments that hold nothing would otherwise count as in use.
         inner.log.trim();
         inner.replay_lanes(rank);
-        let (room, lanes_stirred) = Default::default();
-        Ok((Self { inner: Mutex::new(inner), room, lanes_stirred }, damage))
+        let (losses, room, lanes_stirred) = Default::default();
+        Ok((Self { losses, inner: Mutex::new(inner), room, lanes_stirred }, damage))
     }
 }
 

@@ -28,8 +28,10 @@ impl Inner {
 
     /// What to tell a writer to a stream when there is no room.
     pub(super) fn shortage(&self, serial: u64) -> Refusal {
-        let mergeable =
-            |stream: &Stream| stream.info.id.serial != serial || !stream.places.is_empty();
+        // Two long calls that each wait for the other to return would wait for ever.
+        let mergeable = |stream: &Stream| {
+            (stream.info.id.serial != serial && !stream.starved) || !stream.places.is_empty()
+        };
         if self
             .streams
             .values()

@@ -74,6 +74,8 @@ pub struct Stream {
     pub drafts_made: u32,
     pub held_bytes: u64,
     pub open_call: Option<OpenCall>,
+    /// Its latest append found no room.
+    pub starved: bool,
     /// Writers whose record was dropped, and who have yet to be told.
     pub refused: BTreeMap<Source, Error>,
     pub uses_crlf: bool,

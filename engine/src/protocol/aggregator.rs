@@ -11,7 +11,7 @@ use super::holds::Hold;
 use super::message::{BlockPlan, File, Leg, Reply, Request, Slice, Ticket};
 use super::stage::Filling;
 use super::{Core, MAX_BLOCK};
-use crate::backing::Op;
+use crate::backing::{Op, Output};
 use crate::format::frame::{Block, Pin};
 use crate::format::layout::Name;
 use crate::format::listing::Item;
@@ -190,7 +190,7 @@ impl Core {
     }
 
     /// Writes a share, once: when the owner has a reply, good or bad, no write of it can follow.
-    pub(super) async fn serve_write(&self, ticket: Ticket, pin: Pin) -> Result<()> {
+    pub(super) async fn serve_write(self: &Rc<Self>, ticket: Ticket, pin: Pin) -> Result<()> {
         let spent =
             || Error::new(Errno::AGAIN, "the share is no longer this aggregator's to write");
         let hold = self.holds.get(ticket).ok_or_else(spent)?;
@@ -208,7 +208,12 @@ impl Core {
                 extents.push((block.offset, self.own_staged(block).await?));
             }
             let name = Name::item(ticket.file.key, Item::Pin(pin));
-            self.write_under(&hold, Op::Write { name, create: false, extents }).await?;
+            if let Output::Occupied = self.write_under(&hold, Op::Append { name, extents }).await? {
+                return Err(Error::new(
+                    Errno::AGAIN,
+                    "bytes from outside are in the share's place",
+                ));
+            }
         }
         Ok(())
     }

@@ -8,14 +8,13 @@ use rustix::io::Errno;
 
 use super::member::Membership;
 use super::message::{Ask, File, Purpose};
-use super::operations::unless_missing;
-use super::owner::Job;
-use super::runtime::backoff;
+use super::runtime::{FAULT_RETRIES, backoff};
 use super::{Core, Landing, PartStep, StripeRead};
-use crate::backing::{Anchor, Op};
-use crate::format::frame::EditId;
+use crate::backing::Anchor;
+use crate::error::Kind;
 use crate::format::layout::Name;
 use crate::format::listing::Listing;
+use crate::store::Known;
 use crate::{Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 /// How often a command starts over because the file's state came or went under it.
@@ -114,7 +113,7 @@ impl Core {
             Command::Edit(anchor, edit) => return or_unmanaged(self.edit(&anchor, edit).await),
             Command::Unlinked(listing) => self.unlinked(&listing).await?,
             Command::Settle(key) => {
-                if let Some((key, head)) = self.locate(key.0).await? {
+                if let Known::Yes((key, head)) = self.store().locate(key.0).await? {
                     self.ask(File { key, id: head.id }, Ask::Settle(head.epoch.next())).await?;
                 }
             }
@@ -130,7 +129,7 @@ impl Core {
 
     async fn start(self: &Rc<Self>, dead: Vec<RankId>) -> Result<()> {
         self.create_stage().await?;
-        dead.into_iter().for_each(|rank| self.suspect(rank));
+        dead.into_iter().for_each(|rank| self.suspect(rank, None));
         for info in self.journal.streams() {
             let member = self.enrol(info);
             self.spawn(|core| core.tend_stream(member));
@@ -162,9 +161,13 @@ impl Core {
         &self,
         attempt: impl AsyncFn() -> Result<Option<Outcome>>,
     ) -> Result<Outcome> {
+        let mut retries = 0..FAULT_RETRIES;
         for restarts in 0..MAX_RESTARTS {
-            if let Some(outcome) = attempt().await? {
-                return Ok(outcome);
+            match attempt().await {
+                Ok(Some(outcome)) => return Ok(outcome),
+                Ok(None) => {}
+                Err(error) if error.may_pass() && retries.next().is_some() => {}
+                Err(error) => return Err(error),
             }
             self.runtime.jitter(backoff(restarts) - backoff(0)).await;
         }
@@ -174,30 +177,11 @@ impl Core {
         ))
     }
 
-    async fn edit(self: &Rc<Self>, anchor: &Anchor, edit: Edit) -> Result<Outcome> {
-        let job = Job::Edit(EditId(self.runtime.random()), edit.clone());
-        self.restarting(async || {
-            let Some((key, head)) = self.locate(anchor.inode).await? else {
-                return Ok(Some(Outcome::Unmanaged));
-            };
-            let file = File { key, id: head.id };
-            match edit {
-                Edit::Truncate(0) | Edit::Overwritten { .. } | Edit::Land(_) => {}
-                // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
-                // still makes a truncation that drops them all.
-                Edit::Truncate(_) => drop(self.ask(file, Ask::Barrier(Purpose::Edit)).await),
-                Edit::Overwrite { .. } | Edit::Extend(_) => {
-                    self.ask(file, Ask::Barrier(Purpose::Edit)).await?;
-                }
-            }
-            Ok(self.route(file, job.clone(), Some(anchor)).await?.then_some(Outcome::Done))
-        })
-        .await
-    }
-
     async fn unlinked(self: &Rc<Self>, listing: &Listing) -> Result<()> {
         let Some(head) = listing.head() else { return Ok(()) };
-        if listing.is_active() || !self.remove_state(listing.key, head, false).await? {
+        if listing.is_active()
+            || self.store().remove_state(listing.key, head, false).await?.is_none()
+        {
             self.ask(File { key: listing.key, id: head.id }, Ask::Barrier(Purpose::Edit)).await?;
         }
         Ok(())
@@ -216,7 +200,7 @@ impl Core {
                 self.vacated.wait().await;
             }
             if self.holds.is_empty() {
-                return unless_missing(self.run(Op::Unlink(Name::stage(self.me))).await);
+                return self.store().unlink(&Name::stage(self.me)).await;
             }
             self.runtime.sleep(backoff(attempt) - backoff(0)).await;
             self.settle_holds(Stamp::MAX).await?;
@@ -228,9 +212,8 @@ impl Core {
     }
 }
 
-/// See [`Core::pin`].
 fn or_unmanaged(outcome: Result<Outcome>) -> Result<Outcome> {
-    outcome.or_else(
-        |error| if error.errno() == Errno::NXIO { Ok(Outcome::Unmanaged) } else { Err(error) },
-    )
+    outcome.or_else(|error| {
+        if error.kind() == Kind::Nameless { Ok(Outcome::Unmanaged) } else { Err(error) }
+    })
 }

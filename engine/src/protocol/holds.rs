@@ -15,7 +15,7 @@ use super::Core;
 use super::message::{Ask, File, Ticket};
 use super::runtime::Semaphore;
 use super::stage::{Extent, Filling};
-use crate::backing::Op;
+use crate::backing::{Op, Output};
 use crate::format::frame::Block;
 use crate::{Epoch, Error, Result, Stamp};
 
@@ -34,6 +34,16 @@ pub struct Hold {
     fenced: Cell<bool>,
     released: Cell<bool>,
     writing: Cell<u32>,
+}
+
+/// While this is kept, the rank does not confirm that it has stopped writing for a hold's epoch.
+pub struct Engaged(Rc<Core>, Rc<Hold>);
+
+impl Drop for Engaged {
+    fn drop(&mut self) {
+        self.1.writing.update(|count| count - 1);
+        self.0.holds.release(self.1.ticket.file, |_| false);
+    }
 }
 
 impl Hold {
@@ -75,6 +85,11 @@ impl Holds {
 
     pub fn finished(&self, file: File, epoch: Epoch) {
         self.release(file, |hold| hold.until <= epoch);
+    }
+
+    /// A later frame is on stable storage, so nobody needs the earlier ones. Their bytes may still be due.
+    pub fn superseded(&self, file: File, epoch: Epoch) {
+        self.release(file, |hold| hold.epoch < epoch && hold.until > hold.epoch);
     }
 
     /// Forbids further writes for `epoch` and those before it, and says whether none is in flight.
@@ -134,23 +149,20 @@ impl Core {
         self.holds.release(hold.ticket.file, |other| other.ticket == hold.ticket);
     }
 
+    pub(super) fn engage(self: &Rc<Self>, hold: &Rc<Hold>) -> Engaged {
+        hold.writing.update(|count| count + 1);
+        Engaged(self.clone(), hold.clone())
+    }
+
     /// Changes a main file. Every change goes through here, so that a fence is sure to stop it.
-    pub(super) async fn write_under(&self, hold: &Hold, op: Op) -> Result<()> {
+    pub(super) async fn write_under(self: &Rc<Self>, hold: &Rc<Hold>, op: Op) -> Result<Output> {
         if hold.is_fenced() {
             return Err(Error::new(Errno::AGAIN, "another rank has taken the epoch over"));
         }
-        let len = if let Op::Write { extents, .. } = &op {
-            extents.iter().map(|(_, bytes)| bytes.len()).sum()
-        } else {
-            0
-        };
-        let started = self.now();
-        hold.writing.update(|count| count + 1);
-        let outcome = self.run(op).await;
-        hold.writing.update(|count| count - 1);
-        self.holds.release(hold.ticket.file, |_| false);
+        let (_engaged, started, len) = (self.engage(hold), self.now(), op.size());
+        let outcome = self.runtime.perform(op).await;
         self.count(started, |counters, ns| {
-            counters.aggregated_bytes += if outcome.is_ok() { len as u64 } else { 0 };
+            counters.aggregated_bytes += if matches!(outcome, Ok(Output::Done)) { len } else { 0 };
             counters.write_ns += ns;
         });
         outcome

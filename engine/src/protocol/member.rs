@@ -9,9 +9,10 @@ use rustix::io::Errno;
 use super::message::{Ask, File, Notice, Purpose};
 use super::petition::Branch;
 use super::runtime::{Semaphore, Signal, backoff};
-use super::{Action, Core};
+use super::{Action, Core, Incident};
 use crate::format::frame::Moment;
 use crate::journal::StreamInfo;
+use crate::store::Proof;
 use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 /// How often to look whether a `write` that the kernel split has returned.
@@ -124,6 +125,11 @@ impl Core {
         }
     }
 
+    pub(super) fn found_gone(&self, file: File, discard: bool, _: Proof) {
+        self.take_gone(file, discard);
+    }
+
+    /// On the word of a rank that had the proof.
     pub(super) fn take_gone(&self, file: File, discard: bool) {
         self.holds.release(file, |_| true);
         if let Some(desk) = self.desks.borrow().get(&file.key) {
@@ -150,6 +156,12 @@ impl Core {
                 self.ask(member.file(), Ask::Join(member.info.id)).await.map(|joined| {
                     if !joined {
                         self.lose(member, false);
+                    } else if member.info.id.rank != self.me {
+                        let (name, rank) = (self.name_of(member.info.key), member.info.id.rank);
+                        self.note(
+                            Incident::Recovery,
+                            format_args!("merging what the dead rank {rank:?} left for {name}"),
+                        );
                     }
                 })
             }
@@ -174,6 +186,8 @@ impl Core {
             return Ok(());
         };
         for attempt in 0..MAX_FRUITLESS {
+            // Cuts leave the stream out while its older records are being set aside.
+            drop(member.saving.acquire(1).await);
             if self
                 .journal
                 .backlog(stream)

@@ -134,6 +134,6 @@ impl Core {
     pub(super) async fn write_entry(&self, file: File, head: Head, entry: Block) -> Result<()> {
         let extents = vec![(entry.offset, self.staged(&entry).await?)];
         let name = Name::item(file.key, Item::Head(head));
-        self.run(Op::Write { name, create: false, extents }).await
+        self.store().run(Op::Write { name, create: false, extents }).await
     }
 }

@@ -1,5 +1,7 @@
 //! What ranks say to each other. No message holds a path, and every request may safely be repeated.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +11,7 @@ use super::stripes::Edition;
 use crate::format::frame::{Block, Moment, Pin};
 use crate::format::listing::Head;
 use crate::journal::RecordInfo;
-use crate::{Epoch, FileId, FileKey, RankId, Result, Stamp, StreamId};
+use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 /// The variant is the protocol's version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,10 +37,14 @@ pub enum Body {
         stamp: Stamp,
         reply: Result<Reply>,
     },
-    /// Asks after a call that has had no reply. The answer is `Working` or `Unknown`.
+    /// Asks after a call that has had no reply. The answer is `Working`, `Stalled` or `Unknown`.
     Poll,
     Working,
     Unknown,
+    /// As `Working`, from a rank with an operation on the backing that is overdue by this much.
+    Stalled(Duration),
+    /// The sender's view of the backing has failed it. The call's reply comes as usual.
+    Failing(Error),
 }
 
 /// A file, for as long as its state lasts.
@@ -118,6 +124,22 @@ impl Request {
             Self::Round(_) | Self::Stripe { .. } | Self::Ask(_, Ask::Barrier(Purpose::Dismiss))
         );
         sharing || self.needs_tree()
+    }
+
+    /// The file that it is about, where it names one.
+    pub fn file(&self) -> Option<FileKey> {
+        Some(match self {
+            Self::Ask(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
+            Self::Gone { file, .. } | Self::Stage { file, .. } => file.key,
+            Self::Cut(cut) | Self::Survey(cut) => cut.file.key,
+            Self::Notice(notice) => notice.file.key,
+            Self::Write(ticket, _) | Self::Discard(ticket) => ticket.file.key,
+            Self::Merge(assignment) => assignment.file.key,
+            Self::Describe(key, _) => *key,
+            Self::Relay { legs, .. } => return legs.first()?.request.file(),
+            Self::Stripe { edition, .. } => FileKey(edition.inode),
+            Self::Ping | Self::Fetch { .. } | Self::Round(_) => return None,
+        })
     }
 
     /// The times that each relay must put on the next one's clock.

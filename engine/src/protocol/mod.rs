@@ -20,8 +20,10 @@ mod aggregator;
 mod calls;
 mod clock;
 mod commands;
+mod editing;
 #[cfg(test)]
 mod fixtures;
+mod health;
 mod holds;
 mod member;
 mod merger;
@@ -40,7 +42,6 @@ mod route;
 mod runtime;
 mod shares;
 mod stage;
-mod states;
 mod status;
 mod stripes;
 mod tree;
@@ -57,11 +58,12 @@ pub use self::commands::{Command, Edit, Outcome};
 pub use self::message::Message;
 pub use self::ordered::{Landing, PartStep, Seat, Want};
 use self::runtime::{Runtime, Semaphore, Signal};
-pub use self::status::{Counters, PeerStatus, Status};
+pub use self::status::{Counters, Incident, PeerStatus, Status};
 pub use self::stripes::{Edition, STRIPE, StripeRead, TICK};
 pub use self::tree::Tree;
 use crate::backing::{Op, Output};
 use crate::journal::{Host, Journal};
+use crate::store::Disk;
 use crate::{FileKey, RankId, Result, Stamp, StreamId};
 
 /// The longest block, and so the most bytes of records in one message.
@@ -162,6 +164,8 @@ struct Core {
     journal: Arc<Journal>,
     runtime: Runtime,
     calls: RefCell<calls::Calls>,
+    health: health::Health,
+    rolls: operations::Rolls,
     stage: Rc<stage::StageLog>,
     holds: holds::Holds,
     parts: ordered::Parts,
@@ -194,6 +198,8 @@ impl Rank {
             journal,
             runtime: Runtime::new(tasks.spawner(), seed),
             calls: RefCell::default(),
+            health: Default::default(),
+            rolls: Default::default(),
             stage: Rc::default(),
             holds: holds::Holds::default(),
             parts: Default::default(),
@@ -243,8 +249,13 @@ impl Rank {
         self.core.runtime.next_timeout()
     }
 
-    pub fn status(&self) -> Status {
-        Status { peers: self.core.peer_status(), ..self.core.status.borrow().clone() }
+    pub fn status(&self, now: Stamp) -> Status {
+        let core = &self.core;
+        Status {
+            peers: core.peer_status(now),
+            sickness: core.sickness(now),
+            ..core.status.borrow().clone()
+        }
     }
 }
 

@@ -6,13 +6,19 @@ use super::member::{Membership, Status};
 use super::message::{Ask, CutStream, File, Notice};
 use super::owner::Job;
 use super::{Core, Outcome};
-use crate::backing::Anchor;
-use crate::format::listing::Head;
-use crate::{Epoch, FileId, FileKey, Result, StreamId};
+use crate::backing::{Anchor, Op};
+use crate::format::envelope::Enveloped;
+use crate::format::frame::{Member, Pin, State};
+use crate::format::index::Entry;
+use crate::format::layout::Name;
+use crate::format::listing::{Head, Item, Phase};
+use crate::journal::StreamInfo;
+use crate::store::Known;
+use crate::{Epoch, Error, FileId, FileKey, Result, StreamId};
 
 impl Core {
     pub(super) async fn open(self: &Rc<Self>, anchor: &Anchor) -> Result<Outcome> {
-        let attempt = async || match self.locate(anchor.inode).await? {
+        let attempt = async || match self.store().locate_to_place(anchor.inode).await? {
             // Handles on a moved file's old and new inodes must end up with one stream.
             found @ Some((key, _)) if key.0 != anchor.inode => {
                 self.in_turn(key.0, self.try_open(anchor, found)).await
@@ -93,6 +99,46 @@ impl Core {
         Ok(())
     }
 
+    /// Gives a file its first state: at rest, with `stream` as its one member. Gives the file's length,
+    /// or None if another rank was first.
+    async fn create_state(&self, anchor: &Anchor, stream: &StreamInfo) -> Result<Option<u64>> {
+        let (store, epoch) = (self.store(), Epoch::default());
+        let pin = Pin { inode: anchor.inode, epoch, nonce: self.runtime.random() };
+        let head = Item::Head(Head {
+            id: stream.file,
+            epoch,
+            rank: self.me,
+            at: 0,
+            phase: Phase::Resting,
+        });
+        let mut len = 0;
+        let fill = async |dir: &Name| {
+            len = match store.pin(anchor, &dir.join(Item::Pin(pin))).await? {
+                Known::Yes(stat) => stat.size,
+                Known::No(proof) => return Err(Error::nameless(proof)),
+            };
+            let snapshot = Entry::Snapshot(State {
+                id: stream.file,
+                epoch,
+                inode: anchor.inode,
+                birth: anchor.birth,
+                path: anchor.path.clone(),
+                pin: Some(pin),
+                len,
+                index_len: 0,
+                indexed: false,
+                members: vec![Member::new(stream.id)],
+                unconfirmed: Vec::new(),
+                edits: Vec::new(),
+            });
+            let extents = vec![(0, snapshot.encode().into())];
+            store.run(Op::Write { name: dir.join(head), create: true, extents }).await
+        };
+        let placed =
+            store.place_state((stream.key, self.temp()), &[head, Item::Pin(pin)], fill).await?;
+        Ok(placed.then_some(len))
+    }
+
     /// Learns of any truncation that this rank has missed, so that new records are not taken for older.
     async fn catch_up(self: &Rc<Self>, file: File, head: Head, stream: StreamId) -> Result<bool> {
         let Some(member) = self.members.borrow().get(&(file.key, stream)).cloned() else {
@@ -103,6 +149,7 @@ impl Core {
                 && !member.voided.get()
         };
         if !current() {
+            drop(member.saving.acquire(1).await);
             self.ask(file, Ask::Merge { urgent: true }).await?;
         }
         Ok(current())

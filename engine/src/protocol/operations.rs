@@ -1,29 +1,55 @@
-//! Asks the driver for operations on the backing, and gives each one's kind of output.
+//! Puts the rank's driver behind a [`Store`].
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::Core;
-use crate::backing::{Op, Output, Stat};
+use super::runtime::Semaphore;
+use crate::backing::{Op, Output};
 use crate::format::layout::Name;
-use crate::pointer::Store;
-use crate::{Error, RankId, Result};
+use crate::store::{Disk, Store};
+use crate::{RankId, Result, pointer};
 
-/// State that a frame names must be there.
-pub fn missing_is_damage(error: Error) -> Error {
-    if error.is_missing() { Error::damaged(error.to_string()) } else { error }
+/// The directories that are being listed for proofs. Some have an entry for each rank or each file, and
+/// many of those may go at once, so callers share a listing.
+#[derive(Default)]
+pub struct Rolls(RefCell<BTreeMap<Name, Weak<Roll>>>);
+
+struct Roll {
+    turn: Semaphore,
+    /// With a serial number from when the listing began.
+    latest: RefCell<Option<(u64, Result<Rc<BTreeSet<String>>>)>>,
 }
 
-pub fn unless_missing(outcome: Result<()>) -> Result<()> {
-    outcome.or_else(|error| if error.is_missing() { Ok(()) } else { Err(error) })
-}
-
-impl Store for Core {
+impl Disk for Core {
     async fn perform(&self, op: Op) -> Result<Output> {
         self.runtime.perform(op).await
     }
 
+    async fn roll(&self, dir: &Name) -> Result<Rc<BTreeSet<String>>> {
+        let asked = self.runtime.serial();
+        let shared = self.rolls.0.borrow().get(dir).and_then(Weak::upgrade);
+        let roll = shared.unwrap_or_else(|| {
+            Rc::new(Roll { turn: Semaphore::new(1), latest: RefCell::default() })
+        });
+        self.rolls.0.borrow_mut().insert(dir.clone(), Rc::downgrade(&roll));
+        let _turn = roll.turn.acquire(1).await;
+        if roll.latest.borrow().as_ref().is_none_or(|(began, _)| *began < asked) {
+            let began = self.runtime.serial();
+            let listed = self.perform(Op::List(dir.clone())).await;
+            roll.latest
+                .replace(Some((began, listed.map(|it| Rc::new(it.names().into_iter().collect())))));
+        }
+        if Rc::strong_count(&roll) == 1 {
+            self.rolls.0.borrow_mut().remove(dir);
+        }
+        roll.latest.borrow().clone().expect("it was just listed").1
+    }
+}
+
+impl pointer::Driver for Core {
     async fn jitter(&self, limit: Duration) -> Result<()> {
         self.runtime.jitter(limit).await;
         Ok(())
@@ -39,20 +65,12 @@ impl Store for Core {
 }
 
 impl Core {
-    pub(super) async fn run(&self, op: Op) -> Result<()> {
-        self.runtime.perform(op).await.map(drop)
+    pub(super) fn store(&self) -> Store<'_, Self> {
+        Store(self)
     }
 
-    pub(super) async fn stat(&self, name: Name) -> Result<Stat> {
-        let Output::Stat(stat) = self.runtime.perform(Op::Stat(name)).await? else {
-            unreachable!("see Op::Stat")
-        };
-        Ok(stat)
-    }
-
-    pub(super) async fn read(&self, name: Name, offset: u64, len: usize) -> Result<Bytes> {
-        let output = self.runtime.perform(Op::Read { name, offset, len }).await?;
-        let Output::Bytes(bytes) = output else { unreachable!("see Op::Read") };
-        Ok(bytes)
+    /// A name for something that this rank prepares.
+    pub(super) fn temp(&self) -> Name {
+        Name::temp(self.me, self.runtime.serial())
     }
 }

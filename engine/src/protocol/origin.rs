@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use super::member::{Membership, Status};
 use super::message::{Cut, CutStream, Described, Standing};
-use super::{Core, MAX_BLOCK};
+use super::{Core, Incident, MAX_BLOCK};
 use crate::backing::Op;
 use crate::format::frame::Moment;
-use crate::format::layout::{LOST, Name};
+use crate::format::layout::Name;
 use crate::{Error, Result, Stamp};
 
 impl Core {
@@ -18,7 +18,7 @@ impl Core {
         let mut origins = Vec::new();
         for stream in &cut.streams {
             match self.describe(&cut, stream).await {
-                Ok(described) => origins.push(described),
+                Ok(described) => origins.extend(described),
                 Err(error) => self.report(&error),
             }
         }
@@ -29,7 +29,7 @@ impl Core {
         self: &Rc<Self>,
         cut: &Cut,
         &CutStream { stream, mark, voided }: &CutStream,
-    ) -> Result<Described> {
+    ) -> Result<Option<Described>> {
         let mut described = Described {
             stream,
             host: String::new(),
@@ -42,20 +42,24 @@ impl Core {
         let live = |member: &Rc<Membership>| {
             member.file() == cut.file && !matches!(member.status.get(), Status::Gone { .. })
         };
-        let Some(member) = member.filter(live) else { return Ok(described) };
+        let Some(member) = member.filter(live) else { return Ok(Some(described)) };
         member.branch.cuts.update(|count| count + 1);
         member.branch.crowded.set(false);
         if cut.terms.hurry && self.journal.retire(stream) {
             member.changed.raise();
-            return Ok(described);
+            return Ok(Some(described));
         }
         if let Some(moment) = voided {
+            // Only one cut waits for that, since this rank's view of the backing may hang.
+            if member.saving.is_taken() {
+                return Ok(None);
+            }
             described.from = self.void(&member, mark, moment).await?;
         }
         // Held bytes are stamped with this, and later records can have no earlier stamp.
         let until = if cut.terms.seal_held { cut.until.min(self.now()) } else { cut.until };
         let Some(to) = self.journal.cut(stream, mark, until, cut.terms.seal_held) else {
-            return Ok(described);
+            return Ok(Some(described));
         };
         let in_use = self.journal.backlog(stream).is_some_and(|backlog| backlog.in_use);
         described.standing = if in_use { Standing::Open } else { Standing::Idle };
@@ -71,7 +75,7 @@ impl Core {
         if !described.records.is_empty() {
             described.host.clone_from(&member.info.host.name);
         }
-        Ok(described)
+        Ok(Some(described))
     }
 
     /// Saves the records from before a truncation that this rank missed, and gives the position after them.
@@ -122,27 +126,32 @@ impl Core {
                 let _memory = self.buffers.acquire(len).await;
                 let extents =
                     vec![(at - span.start, self.journal.read(stream, at, len as usize)?.into())];
-                self.run(Op::Write { name: name.clone(), create: true, extents }).await?;
+                self.store().run(Op::Write { name: name.clone(), create: true, extents }).await?;
             }
-            self.found_lost(&member.info.path, what_happened, &name, span.end - span.start).await?;
+            let len = span.end - span.start;
+            let message = self.found_lost(&member.info.path, what_happened, &name, len).await?;
+            if stream.rank == self.me {
+                self.journal.losses.note(member.info.key, len, message);
+            }
         }
         Ok(())
     }
 
-    /// Makes a new file in `lost+found` durable, and reports it.
+    /// Makes a new file in `lost+found` durable, and reports it. Gives the report.
     pub(super) async fn found_lost(
         &self,
         path: &[u8],
         what_happened: &str,
         name: &Name,
         len: u64,
-    ) -> Result<()> {
-        self.run(Op::SyncDir(Name::top(LOST))).await?;
-        self.status.borrow_mut().counters.lost_bytes += len;
+    ) -> Result<String> {
+        self.store().run(Op::SyncName(name.clone())).await?;
         let path = String::from_utf8_lossy(path);
-        self.report(&Error::damaged(format!(
-            "{path:?} {what_happened} before a merge; {len} bytes are in {name}"
-        )));
-        Ok(())
+        let message = format!("{path:?} {what_happened} before a merge; {len} bytes are in {name}");
+        self.note(Incident::SetAside, format_args!("{message}"));
+        let mut status = self.status.borrow_mut();
+        status.counters.lost_bytes += len;
+        status.last_error = Some(Error::damaged(&message));
+        Ok(message)
     }
 }

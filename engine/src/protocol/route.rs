@@ -6,10 +6,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::Core;
-use super::calls::{is_silence, unexpected};
+use super::calls::unexpected;
 use super::message::{Answer, Ask, File, Reply, Request};
 use super::owner::{Errand, Job};
+use super::runtime::{FAULT_RETRIES, backoff};
 use crate::backing::Anchor;
+use crate::store::Known;
 use crate::{Error, RankId, Result};
 
 /// Lost races and wrong guesses at the owner, after which a request fails.
@@ -36,15 +38,34 @@ impl Core {
         job: Job,
         anchor: Option<&Anchor>,
     ) -> Result<bool> {
+        for retries in 0..FAULT_RETRIES {
+            match self.deliver(file, &job, anchor).await {
+                Err(error) if error.may_pass() => self.runtime.sleep(backoff(retries)).await,
+                outcome => return outcome,
+            }
+        }
+        self.deliver(file, &job, anchor).await
+    }
+
+    /// Any error is this rank's own: where an owner has one, this rank tries for itself.
+    async fn deliver(
+        self: &Rc<Self>,
+        file: File,
+        job: &Job,
+        anchor: Option<&Anchor>,
+    ) -> Result<bool> {
         let mut guess = self.likely_owner(file);
         let (mut last_head, mut waited_at, mut refusals) = (None, None, 0);
         for attempt in 0..MAX_ATTEMPTS {
             let owner = match guess.take() {
                 Some(rank) => Some(rank),
                 None => {
-                    let Some(head) = self.head_of(file).await? else {
-                        self.take_gone(file, false);
-                        return Ok(false);
+                    let head = match self.store().head(file.key, file.id).await? {
+                        Known::Yes(head) => head,
+                        Known::No(proof) => {
+                            self.found_gone(file, false, proof);
+                            return Ok(false);
+                        }
                     };
                     refusals = if last_head.replace(head) == Some(head) { refusals + 1 } else { 0 };
                     head.owner()
@@ -58,20 +79,21 @@ impl Core {
             {
                 continue;
             }
-            let mut answer = None;
-            if let Some(rank) = remote {
-                answer = self.ask_rank(rank, file, &job).await?;
-            }
+            let answer = match remote {
+                Some(rank) => self.ask_rank(rank, file, job).await,
+                None => Ok(None),
+            };
             let started = self.now();
             let answer = match answer {
-                Some(answer) => answer,
-                None => {
+                Ok(Some(answer)) => answer,
+                unanswered => {
                     let errand = Errand {
                         from: self.me,
                         file,
                         job: job.clone(),
                         anchor: anchor.cloned(),
                         over: owner,
+                        because: unanswered.err(),
                     };
                     self.submit(errand).await?
                 }
@@ -117,8 +139,8 @@ impl Core {
             .find_map(|member| member.owner.get())
     }
 
-    /// Gives None if this rank should do the job itself. An edit it always does, which makes it certain
-    /// that no late copy of a request edits the file again.
+    /// Fails if `rank` cannot serve. Gives None if it stands back for an edit, which this rank always
+    /// makes itself, so that no late copy of a request can edit the file again.
     async fn ask_rank(
         self: &Rc<Self>,
         rank: RankId,
@@ -134,7 +156,6 @@ impl Core {
             }
             Ok(Reply::Answer(answer)) => Ok(Some(answer)),
             Ok(reply) => Err(unexpected(&reply)),
-            Err(error) if is_silence(&error) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -148,6 +169,14 @@ impl Core {
         if self.leaving.get() {
             return Ok(Answer::NotOwner(None));
         }
-        self.submit(Errand { from, file, job: Job::Ask(ask), anchor: None, over: None }).await
+        self.submit(Errand {
+            from,
+            file,
+            job: Job::Ask(ask),
+            anchor: None,
+            over: None,
+            because: None,
+        })
+        .await
     }
 }

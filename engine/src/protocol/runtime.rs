@@ -4,7 +4,7 @@
 //! waits cannot miss a wake-up. A task never drops a pending operation, which would go on without it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Poll, Waker};
@@ -17,7 +17,13 @@ use futures::task::LocalSpawnExt;
 
 use super::Action;
 use crate::backing::{Op, Output};
+use crate::error::Kind;
 use crate::{Result, Stamp};
+
+/// An operation is overdue once it has taken as long as its bytes would at this many a second.
+const SLOWEST_RATE: f64 = (16 << 20) as f64;
+/// No operation has more to move, though a copy may be padded by any length.
+const MOST_BYTES: u64 = 16 << 20;
 
 pub struct Runtime {
     spawner: LocalSpawner,
@@ -27,6 +33,8 @@ pub struct Runtime {
     actions: RefCell<VecDeque<Action>>,
     timers: RefCell<BTreeMap<(Stamp, u64), Waker>>,
     operations: RefCell<BTreeMap<u64, oneshot::Sender<Result<Output>>>>,
+    /// When each of them is due.
+    due: RefCell<BTreeSet<(Stamp, u64)>>,
 }
 
 impl Runtime {
@@ -39,6 +47,7 @@ impl Runtime {
             actions: RefCell::default(),
             timers: RefCell::default(),
             operations: RefCell::default(),
+            due: RefCell::default(),
         }
     }
 
@@ -84,8 +93,18 @@ impl Runtime {
     pub async fn perform(&self, op: Op) -> Result<Output> {
         let (id, (sender, result)) = (self.serial(), oneshot::channel());
         self.operations.borrow_mut().insert(id, sender);
+        let due =
+            self.now() + Duration::from_secs_f64(op.size().min(MOST_BYTES) as f64 / SLOWEST_RATE);
+        self.due.borrow_mut().insert((due, id));
         self.act(Action::Perform { id, op });
-        result.await.expect("the sender is kept until it is used")
+        let result = result.await.expect("the sender is kept until it is used");
+        self.due.borrow_mut().remove(&(due, id));
+        result.map_err(|error| error.of_kind(Kind::Fault))
+    }
+
+    /// By how much the slowest operation that is under way is overdue.
+    pub fn overdue(&self, now: Stamp) -> Duration {
+        self.due.borrow().first().map_or(Duration::ZERO, |(due, _)| now.since(*due))
     }
 
     pub fn performed(&self, id: u64, result: Result<Output>) {
@@ -127,6 +146,9 @@ impl Runtime {
         matches!(select(pin!(signal.wait()), pin!(self.sleep_until(due))).await, Either::Left(_))
     }
 }
+
+/// How often a request is made again after a fault, before its caller hears of that.
+pub const FAULT_RETRIES: u32 = 2;
 
 /// The pause before trying again what has failed `failures` times running.
 pub fn backoff(failures: u32) -> Duration {
@@ -182,6 +204,10 @@ impl Semaphore {
         self.grant();
         granted.await.expect("the sender is kept until it is used");
         Permit(self, amount)
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.free.get() < self.total
     }
 
     fn grant(&self) {

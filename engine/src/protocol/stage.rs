@@ -8,11 +8,11 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Core;
-use super::operations::missing_is_damage;
 use super::runtime::Signal;
 use crate::backing::Op;
 use crate::format::frame::Block;
-use crate::format::layout::{Name, STAGE};
+use crate::format::layout::Name;
+use crate::store::Known;
 use crate::{Error, Result};
 
 /// Extents share no page, so writing one cannot tear another.
@@ -123,6 +123,7 @@ impl Core {
     pub(super) async fn create_stage(&self) -> Result<()> {
         let reserve = vec![0; Zone::Reserve.range().end as usize];
         match self
+            .store()
             .run(Op::Write {
                 name: Name::stage(self.me),
                 create: true,
@@ -131,7 +132,8 @@ impl Core {
             .await
         {
             Err(error) if !error.is_no_space() => Err(error),
-            _ => self.run(Op::SyncDir(Name::top(STAGE))).await,
+            Err(_) if self.store().stat(&Name::stage(self.me)).await?.found().is_none() => Ok(()),
+            _ => self.store().run(Op::SyncName(Name::stage(self.me))).await,
         }
     }
 
@@ -142,7 +144,13 @@ impl Core {
             fillings.iter().map(|(extent, bytes)| (extent.at(), bytes.clone())).collect();
         let (started, len) =
             (self.now(), extents.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>());
-        self.run(Op::Write { name: Name::stage(self.me), create: true, extents }).await?;
+        let (store, name) = (self.store(), Name::stage(self.me));
+        let write = |create| Op::Write { name: name.clone(), create, extents: extents.clone() };
+        // A full backing may not have let the log be made, and a purge may have taken it.
+        if let Known::No(_) = store.on(&name, write(false)).await? {
+            store.run(write(true)).await?;
+            store.run(Op::SyncName(name.clone())).await?;
+        }
         self.count(started, |counters, ns| {
             counters.staged_bytes += len;
             counters.stage_ns += ns;
@@ -186,10 +194,8 @@ impl Core {
             return Ok(bytes);
         }
         let name = Name::stage(block.stager);
-        let bytes = self
-            .read(name.clone(), block.staged_at, block.len as usize)
-            .await
-            .map_err(missing_is_damage)?;
+        let bytes =
+            self.store().read(&name, block.staged_at, block.len as usize).await?.required(&name)?;
         if block.matches(&bytes) {
             Ok(bytes)
         } else {
@@ -207,7 +213,7 @@ impl Core {
             .map_or(0, |(_, end)| *end)
             .max(Zone::Data.range().start);
         if len < log.reach.get() && !log.shrinking.replace(true) {
-            if self.run(Op::SetLen { name: Name::stage(self.me), len }).await.is_ok() {
+            if self.store().run(Op::Trim { name: Name::stage(self.me), len }).await.is_ok() {
                 log.reach.set(len);
             }
             log.shrinking.set(false);

@@ -199,7 +199,7 @@ impl Core {
         // The highest score wins, so a rank that comes or goes changes only its own share.
         let score = |rank: &&RankId| fastrand::Rng::with_seed(rank.0 as u64 ^ number).u64(..);
         let aggregators = reading.aggregators.borrow();
-        let reachable = aggregators.iter().flatten().filter(|rank| !self.is_suspected(**rank));
+        let reachable = aggregators.iter().flatten().filter(|rank| self.is_fit(**rank));
         let Some(peer) = reachable.max_by_key(score).copied().filter(|rank| *rank != self.me)
         else {
             return self
@@ -225,9 +225,7 @@ impl Core {
         let op = Op::ReadOpen { anchor: reading.anchor.clone(), offset, len };
         self.stripes.read.find_or_fill(self, key, async move |core| {
             let _memory = core.buffers.acquire(STRIPE).await;
-            let Output::Bytes(bytes) = core.runtime.perform(op).await? else {
-                unreachable!("see Op::ReadOpen")
-            };
+            let bytes = core.runtime.perform(op).await?.bytes();
             core.status.borrow_mut().counters.stripe_read_bytes += bytes.len() as u64;
             Ok(bytes)
         })
@@ -254,8 +252,8 @@ impl Core {
             let mut ranks = self.aggregators_in(&dir).await;
             if !ranks.contains(&self.me) && ranks.len() < MAX_AGGREGATORS {
                 listed = true;
-                let _ = self.run(Op::MakeDir(dir.clone())).await;
-                let _ = self.run(Op::MakeDir(dir.join(self.me))).await;
+                let _ = self.store().run(Op::MakeDir(dir.clone())).await;
+                let _ = self.store().run(Op::MakeDir(dir.join(self.me))).await;
             }
             if reading.aggregators.borrow().is_none() {
                 // Ranks that start together find each other in this time too.
@@ -271,8 +269,8 @@ impl Core {
         reading.aggregators.replace(Some(Vec::new()));
         reading.changed.raise();
         if listed {
-            let _ = self.run(Op::RemoveDir(dir.join(self.me))).await;
-            let _ = self.run(Op::RemoveDir(dir)).await;
+            let _ = self.store().run(Op::RemoveDir(dir.join(self.me))).await;
+            let _ = self.store().run(Op::RemoveDir(dir)).await;
         }
         self.stripes.files.borrow_mut().remove(&inode);
         self.stripes.read.clear(inode);
@@ -287,7 +285,7 @@ impl Core {
         };
         let mut ranks: Vec<RankId> = names.iter().filter_map(|name| name.parse().ok()).collect();
         for rank in ranks.extract_if(.., |rank| self.has_departed(*rank)).collect::<Vec<_>>() {
-            let _ = self.run(Op::RemoveDir(dir.join(rank))).await;
+            let _ = self.store().run(Op::RemoveDir(dir.join(rank))).await;
         }
         ranks.sort();
         ranks

@@ -6,7 +6,7 @@ use plaitfs_engine::format::layout::{LOST, Name, PEERS, STAGE, TEMP};
 use plaitfs_engine::format::listing::{Item, Phase};
 
 use crate::ledger::{Edit, File, Record};
-use crate::scenario::Climate;
+use crate::scenario::{Climate, Rates};
 use crate::server::TOP;
 use crate::world::{Time, World};
 
@@ -18,21 +18,22 @@ struct Indexed {
 }
 
 impl World {
-    pub fn audit_records(&self) {
+    pub fn audit_records(&mut self) {
         let (ledger, server) = (&self.ledger, &self.server);
-        // When an append cannot be written, a truncation drops it as if it had been.
-        let overtaking = self.scenario.rates.fail_op + self.scenario.rates.fill > 0.0;
         for (number, record) in ledger.records.iter().enumerate().filter(|(_, r)| !r.wiped) {
             ledger.check_safe(number, server);
             // A record that no cut could reach, because its rank was dead, must be kept.
             let file = &ledger.files[record.file];
             let mut cuts = file.cuts().filter(|cut| ledger.may_drop(cut, record));
             let missed = |cut: &Edit| {
-                record.dead.is_some_and(|(from, to)| from < cut.began && cut.ended < to)
+                let reach = cut.reach().unwrap_or(Time::MAX);
+                record.dead.is_some_and(|(from, to)| from < cut.began && reach < to)
             };
-            if record.shown.is_none() && !overtaking && cuts.all(missed) {
+            let unseen = record.shown.is_none() && !file.tampered;
+            if unseen && !record.overtaken && cuts.all(missed) {
                 let saved = ledger.is_in_lost_and_found(record, server);
                 assert!(saved, "record {number} of a dead rank is not in lost+found");
+                self.reached.insert("a dead rank's record is set aside");
             }
         }
         let lost = server.names(server.top(LOST));
@@ -40,9 +41,22 @@ impl World {
             && ledger.files.iter().any(|file| file.cuts().next().is_some());
         let is_record = |name: &String| !name.starts_with("index.") && !name.contains(".outside.");
         let removed = ledger.files.iter().any(File::is_removed);
-        let expected = |name| (excusable || removed) && is_record(name);
+        let tampered = ledger.files.iter().any(|file| file.tampered);
+        // A crash can bring back the head of a state that was removed, and nothing else of it.
+        let revived = |name: &String| self.scenario.rates.crash > 0.0 && name.starts_with("index.");
+        // What a `write` had delivered when its daemon died.
+        let is_piece = |name: &String| {
+            let bytes = &server.inodes[server.lookup((server.top(LOST), name)).unwrap()].bytes;
+            ledger.records.iter().any(|record| record.wiped && record.bytes.starts_with(bytes))
+        };
+        let expected = |name: &String| {
+            ((excusable || removed) && is_record(name))
+                || (tampered && !name.starts_with("index."))
+                || revived(name)
+                || is_piece(name)
+        };
         assert!(lost.iter().all(expected), "lost+found has {lost:?}");
-        for file in ledger.files.iter().filter(|file| !file.is_removed()) {
+        for file in ledger.files.iter().filter(|file| file.is_followed()) {
             self.audit_order(&self.audit_index(file));
         }
     }
@@ -114,7 +128,12 @@ impl World {
     /// A clean shutdown leaves nothing of the rank's, unless the backing failed it.
     pub fn audit_leavings(&self) {
         assert_eq!(self.server.names(self.server.top(PEERS)), [""; 0], "cards are left");
-        let dirs = if self.scenario.rates.fail_op == 0.0 { &[STAGE, TEMP][..] } else { &[STAGE] };
+        let Rates { fail_op, sicken, crash, .. } = self.scenario.rates;
+        let dirs = match (crash > 0.0, fail_op + sicken > 0.0) {
+            (true, _) => &[][..],
+            (false, true) => &[STAGE],
+            (false, false) => &[STAGE, TEMP],
+        };
         for name in dirs.iter().flat_map(|dir| self.server.names(self.server.top(dir))) {
             let mut stopped = self.daemons.iter().filter(|daemon| daemon.stopped_cleanly);
             assert!(

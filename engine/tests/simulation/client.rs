@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use plaitfs_engine::backing::{Op, Output};
+use bytes::Bytes;
+use plaitfs_engine::backing::{Anchor, Op, Output, is_foreign};
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::layout::Name;
 use rustix::io::{Errno, Result};
 
-use crate::server::{Handle, Place, STATE, Server, TOP};
+use crate::server::{Handle, Inode, Place, STATE, Server, TOP};
 use crate::world::{SECOND, Time};
 
 const CACHE_TIME: Time = 3 * SECOND;
@@ -32,8 +33,17 @@ pub struct Client {
 }
 
 /// What an operation's two names led to: the files that it opens, or the directories that it changes.
-/// For a listing: the directory, and how many renames it had seen.
+/// For a listing: the directory, and how many renames it had seen. For an append: the file, and 1 if
+/// its place was found occupied.
 pub type Resolved = (Handle, Handle);
+
+/// How much of an operation takes effect.
+#[derive(Clone, Copy)]
+pub struct Effect {
+    /// A write puts down only some of its bytes.
+    pub torn: bool,
+    pub synced: bool,
+}
 
 fn leaf(name: &Name) -> &str {
     name.as_str().rsplit('/').next().unwrap()
@@ -42,6 +52,28 @@ fn leaf(name: &Name) -> &str {
 fn parent(server: &Server, name: &Name) -> Result<Handle> {
     let Some((path, _)) = name.as_str().rsplit_once('/') else { return Ok(STATE) };
     path.split('/').try_fold(STATE, |dir, name| server.lookup((dir, name)))
+}
+
+fn opened(anchor: &Anchor) -> Handle {
+    let Birth::Handle(file) = anchor.birth else { unreachable!("see Server::stat") };
+    file as Handle
+}
+
+/// The first half of an append, after which it may be stopped. Says whether its place is occupied.
+fn make_room(server: &mut Server, file: Handle, extents: &[(u64, Bytes)]) -> Result<bool> {
+    let (inode, end) =
+        (&mut server.inodes[file], |(at, bytes): &(u64, Bytes)| *at as usize + bytes.len());
+    let (size, wanted) = (inode.bytes.len(), extents.last().map_or(0, end));
+    if size < wanted {
+        if server.full {
+            return Err(Errno::NOSPC);
+        }
+        inode.resize(wanted, false);
+    }
+    Ok(extents.iter().any(|extent @ (at, bytes)| {
+        (*at as usize + 1..end(extent)).contains(&size)
+            || is_foreign(inode.read(*at as usize, bytes.len()), bytes)
+    }))
 }
 
 fn create(server: &mut Server, place: Place) -> Result<Handle> {
@@ -71,10 +103,22 @@ impl Client {
                 let dir = self.lookup(server, name, now)?;
                 (dir, server.inodes[dir].renamed.len())
             }
-            Op::Stat(name) | Op::SyncDir(name) => (self.lookup(server, name, now)?, TOP),
-            Op::Read { name, .. } | Op::Write { name, .. } | Op::SetLen { name, .. } => {
+            Op::Lookup(name) | Op::Stat(name) | Op::SyncDir(name) => {
                 (self.lookup(server, name, now)?, TOP)
             }
+            Op::SyncName(name) => {
+                self.lookup(server, name, now).and(parent(server, name)).map(|dir| (dir, TOP))?
+            }
+            Op::Append { name, extents } => {
+                let file = self.lookup(server, name, now)?;
+                (file, make_room(server, file, extents)?.into())
+            }
+            Op::StatOpen(anchor) => (opened(anchor), TOP),
+            Op::Find { .. } | Op::Unmark { .. } => (TOP, TOP),
+            Op::Read { name, .. }
+            | Op::Write { name, .. }
+            | Op::SetLen { name, .. }
+            | Op::Trim { name, .. } => (self.lookup(server, name, now)?, TOP),
             Op::MakeDir(name) | Op::Unlink(name) | Op::RemoveDir(name) => {
                 self.lookups.remove(name);
                 (parent(server, name)?, TOP)
@@ -86,25 +130,30 @@ impl Client {
             Op::Link { from, to } | Op::Copy { from, to, .. } => {
                 (self.lookup(server, from, now)?, parent(server, to)?)
             }
-            Op::Pin { anchor, to } => {
-                let Birth::Handle(file) = anchor.birth else { unreachable!("see Server::stat") };
-                (file as Handle, parent(server, to)?)
-            }
+            Op::Pin { anchor, to } => (opened(anchor), parent(server, to)?),
             Op::ReadOpen { .. } => unreachable!("collective reads are not simulated"),
-            Op::Replace { swap, old, .. } => {
+            // The name is checked now, and whatever has it then is replaced.
+            Op::Replace { swap, inode, path } => {
                 self.lookup(server, swap, now)?;
-                (self.lookup(server, old, now)?, parent(server, swap)?)
+                server
+                    .path_of(*inode)
+                    .filter(|name| name.as_bytes() == path)
+                    .ok_or(Errno::STALE)?;
+                (TOP, parent(server, swap)?)
             }
         })
     }
 
-    /// With `tear`, a write puts down only some of its bytes.
+    pub fn forget_names(&mut self) {
+        self.lookups.clear();
+    }
+
     pub fn land(
         &mut self,
         server: &mut Server,
         (op, (first, second)): (&Op, Resolved),
         now: Time,
-        (rng, tear): (&mut fastrand::Rng, bool),
+        (rng, Effect { torn, synced }): (&mut fastrand::Rng, Effect),
     ) -> Result<Output> {
         if !server.inodes[first].is_alive() && !matches!(op, Op::Pin { .. }) {
             return Err(Errno::STALE);
@@ -120,7 +169,11 @@ impl Client {
                 }
                 return Ok(Output::Names(names));
             }
-            Op::Stat(_) => {
+            Op::Find { inode, .. } => {
+                return Ok(Output::Path(server.path_of(*inode).map(Into::into)));
+            }
+            Op::Append { .. } if second == 1 => return Ok(Output::Occupied),
+            Op::Stat(_) | Op::StatOpen(_) => {
                 let mut stat = server.stat(first);
                 if self.through == Some(Cache::Sizes) {
                     self.sizes.retain(|_, (_, until)| now < *until);
@@ -132,14 +185,18 @@ impl Client {
                 let bytes = server.inodes[first].read(*offset as usize, *len);
                 return Ok(Output::Bytes(bytes.to_vec().into()));
             }
-            Op::Write { name, extents, .. } => {
+            Op::Write { name, extents, .. } | Op::Append { name, extents } => {
                 for (offset, bytes) in extents {
                     let (offset, size) = (*offset as usize, server.inodes[first].bytes.len());
                     let room = if server.full { size.saturating_sub(offset) } else { usize::MAX };
-                    let len = if tear { rng.usize(..=bytes.len()) } else { bytes.len() };
+                    let len = if torn { rng.usize(..=bytes.len()) } else { bytes.len() };
                     if len.min(room) > 0 {
-                        let cached = leaf(name).starts_with("pin.");
-                        self.write(server, first, offset, &bytes[..len.min(room)], cached);
+                        let (inode, bytes) = (&mut server.inodes[first], &bytes[..len.min(room)]);
+                        if leaf(name).starts_with("pin.") && self.through == Some(Cache::Pages) {
+                            self.write_pages(inode, first, offset, bytes);
+                        } else {
+                            inode.write(offset, bytes, synced && len <= room);
+                        }
                     }
                     if room < len {
                         return Err(Errno::NOSPC);
@@ -149,39 +206,42 @@ impl Client {
                     *size = server.stat(first).size;
                 }
             }
-            Op::SetLen { len, .. } => server.inodes[first].bytes.resize(*len as usize, 0),
+            Op::SetLen { len, .. } => server.inodes[first].resize(*len as usize, synced),
+            Op::Trim { len, .. } => server.inodes[first].resize(*len as usize, false),
             Op::MakeDir(name) => drop(create(server, (first, leaf(name)))?),
-            Op::SyncDir(_) | Op::ReadOpen { .. } => {}
+            Op::SyncName(_) | Op::SyncDir(_) if synced => {
+                server.unsynced.sync(|change| change.is_in(first))
+            }
+            Op::SyncName(_) | Op::SyncDir(_) => {}
+            Op::Lookup(_) | Op::Unmark { .. } | Op::ReadOpen { .. } => {}
             Op::Rename { from, to } => server.rename((first, leaf(from)), (second, leaf(to)))?,
             Op::Link { to, .. } | Op::Pin { to, .. } => server.link(first, (second, leaf(to)))?,
             Op::Unlink(name) | Op::RemoveDir(name) => server.remove((first, leaf(name)))?,
-            Op::Copy { to, len, .. } => {
-                let copy = create(server, (second, leaf(to)))?;
-                server.inodes[copy].bytes = server.inodes[first].bytes.clone();
-                server.inodes[copy].bytes.resize(*len as usize, 0);
+            Op::Copy { to, range, .. } => {
+                let place = (second, leaf(to));
+                let copy =
+                    if range.start == 0 { create(server, place) } else { server.lookup(place) }?;
+                let (start, len) = (range.start as usize, (range.end - range.start) as usize);
+                let mut bytes = server.inodes[first].read(start, len).to_vec();
+                bytes.resize(len, 0);
+                server.inodes[copy].write(start, &bytes, synced);
+                server.next_number.take().inspect(|number| server.renumber(copy, *number));
+                server.inodes[copy].file = server.inodes[first].file;
             }
-            Op::Replace { swap, .. } => {
-                let names = server.names(TOP);
-                match names.iter().find(|name| server.lookup((TOP, name)) == Ok(first)) {
-                    Some(name) => server.rename((second, leaf(swap)), (TOP, name))?,
-                    None => server.remove((second, leaf(swap)))?,
-                }
+            Op::Replace { swap, path, .. } => {
+                server.rename((second, leaf(swap)), (TOP, str::from_utf8(path).unwrap()))?
             }
         }
         Ok(Output::Done)
     }
 
     /// Through the page cache, a write is widened to the start of the page as this client last saw it.
-    fn write(&mut self, server: &mut Server, file: Handle, at: usize, bytes: &[u8], main: bool) {
-        let inode = &mut server.inodes[file];
-        if !main || self.through != Some(Cache::Pages) {
-            return inode.write(at, bytes);
-        }
+    fn write_pages(&mut self, inode: &mut Inode, file: Handle, at: usize, bytes: &[u8]) {
         let start = at / PAGE * PAGE;
         if let Some(page) = self.pages.get(&(file, start)) {
-            inode.write(start, &page[..at - start]);
+            inode.write(start, &page[..at - start], true);
         }
-        inode.write(at, bytes);
+        inode.write(at, bytes, true);
         for start in (start..at + bytes.len()).step_by(PAGE) {
             let mut page = inode.read(start, PAGE).to_vec();
             page.resize(PAGE, 0);

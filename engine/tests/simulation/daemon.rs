@@ -11,11 +11,14 @@ use futures::future::RemoteHandle;
 use futures::task::LocalSpawnExt;
 use plaitfs_engine::format::layout::PEERS;
 use plaitfs_engine::journal::{HeapStorage, Host, Journal, Memory};
-use plaitfs_engine::protocol::{Command, Event, Outcome, Rank, Tree};
+use plaitfs_engine::protocol::{Command, Event, Incident, Outcome, Rank, Status, Tree};
 use plaitfs_engine::{RankId, Stamp};
 
 use crate::scenario::Climate;
 use crate::world::{Daemon, MICRO, MILLI, SECOND, Step, Time, World, trace};
+
+/// Once the faults are over, no command may take longer than this, whenever it began.
+const SETTLING: Time = 15 * SECOND;
 
 /// Fails if the daemon has ended, which ends the task too.
 pub type Alive<T = ()> = Result<T, Canceled>;
@@ -87,6 +90,7 @@ impl World {
             commands: BTreeMap::new(),
             operations: BTreeMap::new(),
             staging: BTreeMap::new(),
+            writing: Default::default(),
             timeout: None,
             stopped_cleanly: false,
         });
@@ -98,7 +102,8 @@ impl World {
     pub fn end(&mut self, daemon: usize) {
         let Daemon { node, rank, journal, commands, operations, .. } = &mut self.daemons[daemon];
         self.nodes[*node].segments = journal.copy_segments();
-        *rank = None;
+        let incidents = rank.take().unwrap().status(Stamp::MIN).incidents;
+        self.reached.extend(incidents.into_keys().map(Incident::name));
         commands.clear();
         operations.clear();
     }
@@ -155,6 +160,11 @@ impl Mount {
         self.journal_of(&self.sim.world())
     }
 
+    pub fn status(&self) -> Status {
+        let now = self.stamp();
+        self.sim.world().daemons[self.daemon].rank.as_ref().expect("it is running").status(now)
+    }
+
     pub fn stamp(&self) -> Stamp {
         self.sim.world().stamp(self.node)
     }
@@ -174,23 +184,32 @@ impl Mount {
     pub async fn attempt(&self, command: Command) -> Alive<plaitfs_engine::Result<Outcome>> {
         let (caller, result) = oneshot::channel();
         self.sleep(0).await?;
+        let (started, waits_for_tasks) = (self.sim.now(), matches!(command, Command::Part(..)));
         self.sim.with(|world| {
             let id = world.serial();
             world.daemons[self.daemon].commands.insert(id, caller);
             world.schedule(MICRO, Some(self.daemon), Step::Event(Event::Command { id, command }));
         });
         let result = result.await?;
+        let healed_at = self.sim.world().ledger.healed_at.filter(|_| !waits_for_tasks);
+        let taken = healed_at.map_or(0, |healed_at| self.sim.now() - healed_at.max(started));
+        assert!(taken < SETTLING, "a command took {} s after the faults were over", taken / SECOND);
         self.sleep(MICRO).await.map(|()| result)
+    }
+
+    /// Whether no fault has struck this node, or any but one other.
+    pub fn is_shielded(&self) -> bool {
+        let world = self.sim.world();
+        world.scenario.climate != Climate::Stormy && world.ledger.victim != Some(self.node)
     }
 
     /// Gives None if the command failed, which only a fault may make it do.
     pub async fn command(&self, command: Command) -> Alive<Option<Outcome>> {
         let (started, is_sync) = (self.sim.now(), matches!(command, Command::Sync(_)));
         let result = self.attempt(command).await?;
-        let world = self.sim.world();
-        let shielded =
-            world.scenario.climate != Climate::Stormy && world.ledger.victim != Some(self.node);
-        if shielded && is_sync {
+        let (shielded, world) = (self.is_shielded(), self.sim.world());
+        let recovered = world.ledger.recovered_at.is_some_and(|at| at <= started);
+        if (shielded || recovered) && is_sync {
             // Each rank that takes the file over spends a deadline, once, on finding out for itself
             // that a member has an older release.
             let learners = world.scenario.dated.map_or(0, |_| world.scenario.nodes as Time - 1);
@@ -206,7 +225,6 @@ impl Mount {
             );
         }
         if let Err(error) = &result {
-            let recovered = world.ledger.recovered_at.is_some_and(|at| at <= started);
             let moved = error.to_string().contains("moved to a fresh inode");
             assert!(moved || !(shielded || recovered), "a command failed without cause: {error}");
         }

@@ -21,6 +21,8 @@ pub struct Record {
     /// When it appeared in the main file.
     pub shown: Option<Time>,
     pub wiped: bool,
+    /// Its epoch was decided, and then dropped by a truncation before it could be written.
+    pub overtaken: bool,
     /// When its rank was killed, and when that node next started.
     pub dead: Option<(Time, Time)>,
     pub part: Option<Part>,
@@ -28,7 +30,18 @@ pub struct Record {
 
 impl Record {
     pub fn new(file: usize, node: usize, (opened, at): (Time, Time), bytes: Vec<u8>) -> Self {
-        Self { file, node, opened, at, bytes, shown: None, wiped: false, dead: None, part: None }
+        Self {
+            file,
+            node,
+            opened,
+            at,
+            bytes,
+            shown: None,
+            wiped: false,
+            overtaken: false,
+            dead: None,
+            part: None,
+        }
     }
 
     /// No journal owes it to the file, and it has no time until it lands.
@@ -52,8 +65,18 @@ pub enum Change {
 pub struct Edit {
     pub change: Change,
     pub began: Time,
-    /// An edit that failed, or whose rank was killed, never ends: it may take effect at any time.
+    /// An edit that failed, or whose rank was killed, never returns.
     pub ended: Time,
+    daemon: usize,
+    /// For one that has not returned: when its rank last decided a truncation of the file.
+    decided: Option<Time>,
+}
+
+impl Edit {
+    /// The time from which on it can drop no record. None if it has dropped none.
+    pub fn reach(&self) -> Option<Time> {
+        if self.ended < Time::MAX { Some(self.ended) } else { self.decided }
+    }
 }
 
 #[derive(Default)]
@@ -63,6 +86,8 @@ pub struct File {
     /// The offset and number of each record in `shown`.
     pub records: Vec<(usize, usize)>,
     pub edits: Vec<Edit>,
+    /// It was changed from outside while active, as by a direct edit that raced with its first append.
+    pub tampered: bool,
     shrinkings: usize,
     /// Within a round, the task whose part must come next.
     next_task: Option<usize>,
@@ -73,6 +98,11 @@ pub struct File {
 impl File {
     pub fn is_removed(&self) -> bool {
         self.edits.iter().any(|edit| edit.change == Change::Unlink)
+    }
+
+    /// Whether the ledger knows what a mount shows of it.
+    pub fn is_followed(&self) -> bool {
+        !self.is_removed() && !self.tampered
     }
 
     /// The edits that drop records.
@@ -92,6 +122,10 @@ pub struct Ledger {
     pub taken: Taken,
     /// The one node that was struck, if only one may be.
     pub victim: Option<usize>,
+    /// The name under which users look for each of their files.
+    pub names: BTreeMap<usize, String>,
+    /// Since when there has been no fault.
+    pub healed_at: Option<Time>,
     /// Since when every rank has been running, and within reach.
     pub recovered_at: Option<Time>,
     /// The worst that a rank has shown when it decided an epoch.
@@ -99,12 +133,9 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn created(&mut self, path: &str) {
+    pub fn created(&mut self, path: &str) -> usize {
         self.files.push(File { path: path.to_owned(), ..File::default() });
-    }
-
-    pub fn file_at(&self, path: &str) -> usize {
-        self.files.iter().rposition(|file| file.path == path).unwrap()
+        self.files.len() - 1
     }
 
     pub fn note_clocks(&mut self, status: &Status) {
@@ -134,19 +165,25 @@ impl Ledger {
         self.of_node(node).for_each(|record| record.wiped = true);
     }
 
-    pub fn begin(&mut self, file: usize, change: Change, now: Time) -> usize {
-        self.files[file].edits.push(Edit { change, began: now, ended: Time::MAX });
+    pub fn begin(&mut self, file: usize, daemon: usize, change: Change, now: Time) -> usize {
+        let edit = Edit { change, began: now, ended: Time::MAX, daemon, decided: None };
+        self.files[file].edits.push(edit);
         self.files[file].edits.len() - 1
+    }
+
+    pub fn truncation_decided(&mut self, file: usize, daemon: usize, now: Time) {
+        let edits = self.files[file].edits.iter_mut().filter(|edit| edit.daemon == daemon);
+        edits.for_each(|edit| edit.decided = Some(now));
     }
 
     /// Chooses an edit that leaves whole records. Only truncations to nothing may overlap.
     pub fn begin_edit(
         &mut self,
-        file: usize,
+        (file, daemon): (usize, usize),
         rng: &mut fastrand::Rng,
         now: Time,
     ) -> Option<(usize, Change)> {
-        let File { edits, records, .. } = &self.files[file];
+        let File { edits, records, tampered: false, .. } = &self.files[file] else { return None };
         let running: Vec<_> = edits.iter().filter(|edit| edit.ended == Time::MAX).collect();
         let change = match (rng.u8(0..4), rng.choice(records).filter(|_| running.is_empty())) {
             _ if running.iter().any(|edit| edit.change != Change::Truncate(0)) => return None,
@@ -154,7 +191,7 @@ impl Ledger {
             (1, Some((offset, _))) => Change::Overwrite(*offset, b'A' + edits.len() as u8 % 26),
             _ => Change::Truncate(0),
         };
-        Some((self.begin(file, change, now), change))
+        Some((self.begin(file, daemon, change, now), change))
     }
 
     pub fn end_edit(&mut self, file: usize, number: usize, now: Time) {
@@ -162,7 +199,7 @@ impl Ledger {
         file.edits[number].ended = now;
         let Edit { change, began, .. } = file.edits[number];
         match change {
-            _ if file.is_removed() => {}
+            _ if !file.is_followed() => {}
             Change::Overwrite(offset, byte) => {
                 assert_eq!(file.shown[offset], byte, "an overwrite returned, and did nothing");
             }
@@ -176,14 +213,18 @@ impl Ledger {
         }
     }
 
-    /// Compares what a mount would show now with what it showed before.
-    pub fn watch(&mut self, server: &Server, now: Time) {
+    /// Compares what a mount would show now with what it showed before. Where the server `may_crash`,
+    /// an unfinished epoch may be undone or become unfinished again, so only finished ones count.
+    pub fn watch(&mut self, server: &Server, now: Time, may_crash: bool) {
         for number in 0..self.files.len() {
             let file = &mut self.files[number];
-            if file.is_removed() {
+            if !file.is_followed() {
                 continue;
             }
             let inode = server.lookup((TOP, &file.path)).expect("a main file has vanished");
+            if may_crash && server.look(inode).head().is_some_and(|head| !head.is_finished()) {
+                continue;
+            }
             let visible = server.visible(inode);
             if visible == file.shown {
                 continue;
@@ -247,7 +288,8 @@ impl Ledger {
     }
 
     pub fn may_drop(&self, cut: &Edit, record: &Record) -> bool {
-        cut.change == Change::Unlink || record.at - self.slack() < cut.ended
+        cut.change == Change::Unlink
+            || cut.reach().is_some_and(|reach| record.at - self.slack() < reach)
     }
 
     pub fn is_in_lost_and_found(&self, record: &Record, server: &Server) -> bool {
@@ -263,15 +305,37 @@ impl Ledger {
         if record.shown.is_some() || self.was_dropped(record) {
             return;
         }
+        let file = &self.files[record.file];
+        if file.tampered {
+            let inode = server.lookup((TOP, &file.path)).expect("a main file has vanished");
+            let lines =
+                server.inodes[inode].bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'#' | 0));
+            let count = lines.filter(|line| *line == record.bytes).count();
+            assert!(count < 2, "record {number} was merged twice");
+            if count == 1 {
+                return;
+            }
+        }
         // A rank that missed a truncation may be unable to tell which side of it a record is on.
-        let unsure = self.files[record.file].cuts().any(|cut| record.opened < cut.ended);
+        let unsure = file.cuts().any(|cut| cut.reach().is_some() && record.opened < cut.ended);
         let saved = self.is_in_lost_and_found(record, server);
         assert!(unsure && saved, "record {number} is not in its file (in lost+found: {saved})");
     }
 
+    /// Checks a record that an `fsync` has merged. The call succeeds if the file is `whole`.
+    pub fn check_synced(&self, number: usize, server: &Server, whole: bool) {
+        self.check_safe(number, server);
+        let record = &self.records[number];
+        let set_aside = whole
+            && record.shown.is_none()
+            && !self.files[record.file].tampered
+            && self.is_in_lost_and_found(record, server);
+        assert!(!set_aside, "a sync succeeded for record {number}, which was set aside");
+    }
+
     pub fn check_read(&self, number: usize, bytes: &[u8], began: Time, in_reach: bool) {
         let file = &self.files[number];
-        if file.is_removed() || file.edits.iter().any(|edit| began <= edit.ended) {
+        if !file.is_followed() || file.edits.iter().any(|edit| began <= edit.ended) {
             return;
         }
         assert!(file.shown.starts_with(bytes), "a reader of {} saw other bytes", file.path);

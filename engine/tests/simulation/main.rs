@@ -6,7 +6,7 @@
 mod audit;
 mod client;
 mod daemon;
-mod deleted_index;
+mod decisions;
 mod faults;
 mod ledger;
 mod run;
@@ -14,36 +14,53 @@ mod scale;
 mod scenario;
 mod server;
 mod sharing;
+mod sickness;
+mod stories;
+mod syncs;
+mod traps;
+mod unsynced;
 mod user;
 mod world;
 
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plaitfs_engine::protocol::Tree;
 use plaitfs_engine::protocol::planted::{Bug, plant};
+use plaitfs_engine::protocol::{Incident, Tree};
 
 use crate::client::Cache;
-use crate::run::{run, run_story};
+use crate::run::{Summary, run, run_story};
 use crate::scenario::{Climate, Scenario};
 use crate::world::MILLI;
 
 const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
 
+/// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
+const RARE_PATHS: [&str; 6] = [
+    "a crash loses a name",
+    "a direct edit races with the first append",
+    "a sync reports records that were set aside",
+    "a truncation overtakes an unfinished epoch",
+    "a write comes in pieces",
+    "a dead rank's record is set aside",
+];
+
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number, not {text:?}")))
 }
 
-/// The promise that a seed breaks, if any.
-fn broken_promise(seed: u64, adjust: impl FnOnce(&mut Scenario)) -> Option<String> {
-    let panic = catch_unwind(AssertUnwindSafe(|| run(seed, adjust))).err()?;
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    Some(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned())
+/// Fails with the promise that a seed breaks.
+fn attempt(seed: u64, adjust: impl FnOnce(&mut Scenario)) -> Result<Summary, String> {
+    catch_unwind(AssertUnwindSafe(|| run(seed, adjust))).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
+    })
 }
 
 #[test]
@@ -55,10 +72,13 @@ fn every_seed_keeps_the_promises() {
     let first = setting("PLAIT_SIM_FIRST").unwrap_or(0);
     let end = first + setting("PLAIT_SIM_SEEDS").unwrap_or(DEFAULT_SEEDS);
     let (next, failures) = (AtomicU64::new(first), Mutex::new(Vec::new()));
+    let reached = Mutex::new(BTreeSet::new());
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for seed in seeds.take_while(|seed| *seed < end && failures.lock().len() < MAX_REPORTED) {
-            if let Some(promise) = broken_promise(seed, |_| ()) {
+            if let Err(promise) =
+                attempt(seed, |_| ()).map(|run| reached.lock().extend(run.reached))
+            {
                 let climate = Scenario::draw(&mut fastrand::Rng::with_seed(seed)).climate;
                 let failure = format!("PLAIT_SIM_SEED={seed} ({climate:?}): {promise:.300}");
                 // With `--nocapture`, a long run reports as it goes.
@@ -74,28 +94,12 @@ fn every_seed_keeps_the_promises() {
     });
     let failures = failures.into_inner();
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
-}
-
-#[track_caller]
-fn assert_kept(seeds: &[u64]) {
-    for seed in seeds {
-        assert_eq!(broken_promise(*seed, |_| ()), None, "seed {seed}");
+    for path in Incident::ALL.map(Incident::name).into_iter().chain(RARE_PATHS) {
+        assert!(
+            end - first < DEFAULT_SEEDS || reached.lock().contains(path),
+            "never reached: {path}"
+        );
     }
-}
-
-#[test]
-fn a_deposed_owners_slow_write_to_its_stage_log_spoils_no_later_epoch() {
-    assert_kept(&[6706, 6857, 52798]);
-}
-
-#[test]
-fn a_task_that_was_suspended_while_its_round_landed_learns_of_it() {
-    assert_kept(&[16147, 37153, 46353, 52173]);
-}
-
-#[test]
-fn a_late_removal_spares_the_file_that_has_moved_to_the_same_inode_number() {
-    assert_kept(&[76386]);
 }
 
 #[test]
@@ -108,7 +112,7 @@ fn a_seed_replays_identically() {
 
 /// Asserts that one of the default seeds, which all pass otherwise, breaks a promise in these words.
 fn assert_caught(words: &[&str], adjust: impl Fn(&mut Scenario)) {
-    let mut broken = (0..DEFAULT_SEEDS).filter_map(|seed| broken_promise(seed, &adjust));
+    let mut broken = (0..DEFAULT_SEEDS).filter_map(|seed| attempt(seed, &adjust).err());
     assert!(broken.any(|promise| words.iter().any(|words| promise.contains(words))));
 }
 
@@ -178,9 +182,4 @@ fn a_round_that_takes_many_deadlines_to_write_is_not_taken_over() {
             (40 * MILLI, Duration::from_millis(20));
     };
     assert_eq!(run_story(0, slow_backing, sharing::long_round).0, [120_003; 2]);
-}
-
-#[test]
-fn appends_through_open_handles_outlive_the_deletion_of_the_index() {
-    (0..100).for_each(|seed| _ = run_story(seed, Scenario::calm, deleted_index::story));
 }

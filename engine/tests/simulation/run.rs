@@ -1,6 +1,7 @@
 //! One run: users work through the faults; then all is healed, recovered, stopped and audited.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
@@ -23,17 +24,25 @@ const STEPS_PER_NODE: usize = 500_000;
 /// Long enough for every rank that was given up on to have been pinged again.
 const REACQUAINTANCE: Time = 20 * SECOND;
 
-/// Gives a digest of all that happened. Panics if a promise is broken.
-pub fn run(seed: u64, adjust: impl FnOnce(&mut Scenario)) -> u64 {
+#[derive(Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// Of all that happened.
+    pub digest: u64,
+    /// The rare paths that were taken.
+    pub reached: BTreeSet<&'static str>,
+    pub syncs: BTreeSet<String>,
+}
+
+/// Panics if a promise is broken.
+pub fn run(seed: u64, adjust: impl FnOnce(&mut Scenario)) -> Summary {
     run_story(seed, adjust, story).1
 }
 
-/// Gives the story's result, and the digest.
 pub fn run_story<T: 'static, F: Future<Output = T> + 'static>(
     seed: u64,
     adjust: impl FnOnce(&mut Scenario),
     story: impl FnOnce(Sim) -> F,
-) -> (T, u64) {
+) -> (T, Summary) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut scenario = Scenario::draw(&mut rng);
     adjust(&mut scenario);
@@ -56,7 +65,8 @@ pub fn run_story<T: 'static, F: Future<Output = T> + 'static>(
     };
     let world = &mut *sim.world();
     world.ledger.files.iter().for_each(|file| file.shown.hash(&mut world.digest));
-    (result, world.digest.finish())
+    let (reached, syncs) = (std::mem::take(&mut world.reached), std::mem::take(&mut world.syncs));
+    (result, Summary { digest: world.digest.finish(), reached, syncs })
 }
 
 async fn story(sim: Sim) {
@@ -67,6 +77,8 @@ async fn story(sim: Sim) {
 
     if scenario.climate != Climate::Calm {
         sim.sleep(REACQUAINTANCE).await;
+        let settled = mounts.iter().all(|mount| mount.journal().usage().backlog_bytes == 0);
+        assert!(settled, "records still wait, long after the faults");
     }
     sim.with(|world| world.ledger.recovered_at = Some(world.now));
     if scenario.sharing {
@@ -80,6 +92,9 @@ async fn story(sim: Sim) {
         mount.stop().await
     });
     join_all(last_jobs).await.into_iter().collect::<Alive>().unwrap();
+    if scenario.rates.crash > 0.0 {
+        sim.world().crash();
+    }
     if scenario.climate != Climate::Calm {
         collect_garbage(&sim).await.unwrap();
     }
@@ -128,7 +143,7 @@ async fn serve(mount: &Mount, healed: &Cell<bool>) -> Alive<bool> {
 }
 
 /// As `plait gc`, which clears what crashes left.
-async fn collect_garbage(sim: &Sim) -> Alive {
+pub async fn collect_garbage(sim: &Sim) -> Alive {
     let mount = Mount::launch(sim, 0);
     mount.start().await?.await?;
     for key in sim.with(|world| world.server.keys()) {

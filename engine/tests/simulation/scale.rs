@@ -6,6 +6,7 @@
 use std::ops::{Add, Sub};
 
 use futures::future::join_all;
+use plaitfs_engine::Stamp;
 use plaitfs_engine::journal::{Geometry, Source};
 use plaitfs_engine::protocol::{Command, Tree};
 
@@ -70,7 +71,9 @@ struct Report {
 /// Each rank's traffic so far, and the epochs that it has decided.
 fn meters(world: &mut World) -> Vec<(Traffic, u64)> {
     let daemons = world.daemons.iter();
-    daemons.map(|d| (d.traffic, d.rank.as_ref().unwrap().status().counters.epochs)).collect()
+    daemons
+        .map(|d| (d.traffic, d.rank.as_ref().unwrap().status(Stamp::MIN).counters.epochs))
+        .collect()
 }
 
 fn average(world: &mut World) -> Traffic {

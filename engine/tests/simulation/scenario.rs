@@ -13,7 +13,7 @@ use crate::world::{MICRO, MILLI, SECOND, Time};
 pub enum Climate {
     /// No fault: no call may fail, and no record may be late.
     Calm,
-    /// One rank is killed or suspended, and the others must hardly notice.
+    /// One rank is killed, suspended or sick, and the others must hardly notice.
     OneLoss,
     Stormy,
 }
@@ -28,6 +28,10 @@ pub struct Rates {
     pub fail_op: f64,
     pub suspend: f64,
     pub kill: f64,
+    /// A node's view of the backing goes wrong for a while.
+    pub sicken: f64,
+    /// The backing's server crashes.
+    pub crash: f64,
     /// Of the kills.
     pub wipe: f64,
     /// These three are for each turn of the weather.
@@ -52,13 +56,18 @@ pub struct Scenario {
     /// How long the faults last, and the longest that a user thinks between calls.
     pub duration: Time,
     pub think: Time,
-    /// The chances that a user's next job is an edit or an unlink, and that a rank is unmounted.
+    /// The chances that a user's next job is an edit, an unlink or a rename, that the kernel splits a
+    /// write, and that a rank is unmounted.
     pub edit: f64,
     pub unlink: f64,
+    pub rename: f64,
+    pub split: f64,
     pub unmount: f64,
     /// Whether there are ordered rounds and takes too.
     pub sharing: bool,
     pub through: Option<Cache>,
+    /// A [kind](crate::syncs::kind) of sync that the backing leaves out.
+    pub skipped_sync: Option<String>,
     pub trace: bool,
     /// Whether to count each daemon's traffic.
     pub metered: bool,
@@ -77,13 +86,16 @@ impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
         let climate = match rng.u8(0..8) {
             0 => Climate::Calm,
-            1 => Climate::OneLoss,
+            1 | 2 => Climate::OneLoss,
             _ => Climate::Stormy,
         };
         let rates = match climate {
             Climate::Calm => Rates::default(),
-            Climate::OneLoss if rng.bool() => Rates { kill: 0.003, ..Rates::default() },
-            Climate::OneLoss => Rates { suspend: 0.003, ..Rates::default() },
+            Climate::OneLoss => match rng.u8(0..4) {
+                0 => Rates { kill: 0.003, ..Rates::default() },
+                1 => Rates { suspend: 0.003, ..Rates::default() },
+                _ => Rates { sicken: 0.02, ..Rates::default() },
+            },
             Climate::Stormy => Rates {
                 lose: sometimes(rng, 0.2),
                 double: sometimes(rng, 0.2),
@@ -92,6 +104,8 @@ impl Scenario {
                 fail_op: sometimes(rng, 0.1),
                 suspend: sometimes(rng, 0.006),
                 kill: sometimes(rng, 0.006),
+                sicken: sometimes(rng, 0.02),
+                crash: sometimes(rng, 0.004),
                 wipe: sometimes(rng, 1.0),
                 partition: sometimes(rng, 0.8),
                 fill: sometimes(rng, 0.3),
@@ -135,9 +149,12 @@ impl Scenario {
             think: duration / rng.i64(1..4),
             edit: sometimes(rng, 0.4) + sometimes(rng, 0.2),
             unlink: sometimes(rng, 0.1),
+            rename: sometimes(rng, 0.2),
+            split: sometimes(rng, 0.3),
             unmount: sometimes(rng, 0.3),
             sharing: rng.u8(0..3) == 0,
             through: None,
+            skipped_sync: None,
             trace: false,
             metered: false,
         }

@@ -8,8 +8,9 @@ use futures::future::{join, join_all};
 use plaitfs_engine::backing::{Op, Output};
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::listing::Listing;
-use plaitfs_engine::pointer::{Pointer, Store};
+use plaitfs_engine::pointer::{Driver, Pointer};
 use plaitfs_engine::protocol::{Command, Outcome, PartStep, Seat, Want};
+use plaitfs_engine::store::Disk;
 use plaitfs_engine::{Error, RankId, Result};
 use rustix::io::Errno;
 
@@ -48,7 +49,7 @@ fn is_uncertain(error: &Error) -> bool {
     error.errno() == Errno::INPROGRESS
 }
 
-impl Store for Mount {
+impl Disk for Mount {
     async fn perform(&self, op: Op) -> Result<Output> {
         let (sender, result) = oneshot::channel();
         self.sleep(0).await.map_err(|_| Errno::SHUTDOWN)?;
@@ -60,7 +61,9 @@ impl Store for Mount {
         });
         result.await.map_err(|_| Errno::SHUTDOWN)?
     }
+}
 
+impl Driver for Mount {
     async fn jitter(&self, limit: Duration) -> Result<()> {
         Ok(self.dawdle(limit.as_nanos() as Time).await.map_err(|_| Errno::SHUTDOWN)?)
     }
@@ -117,15 +120,7 @@ pub async fn long_round(sim: Sim) -> Vec<u64> {
         let mount = Mount::launch(&sim, node);
         mount.start().await?.await?;
         assert!(write(&mount, 30 * SECOND, 120_000).await?, "the round failed");
-        Alive::Ok(
-            sim.world().daemons[mount.daemon]
-                .rank
-                .as_ref()
-                .unwrap()
-                .status()
-                .counters
-                .aggregated_bytes,
-        )
+        Alive::Ok(mount.status().counters.aggregated_bytes)
     });
     join_all(tasks).await.into_iter().map(Result::unwrap).collect()
 }
@@ -192,7 +187,7 @@ async fn read(mount: &Mount, timeout: Time) -> Alive<bool> {
     Ok(false)
 }
 
-async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
+pub async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
     let (sim, open) = (&mount.sim, Open::new(mount, 0));
     let Some((key, stream)) = open.join().await? else { return Ok(false) };
     let (part, number, bytes) = sim.with(|world| {
@@ -229,11 +224,11 @@ async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
         // A truncation drops an epoch that cannot be written as if it had been.
         Ok(_) => assert!(
             record.shown.is_some()
-                || file.is_removed()
-                || file.cuts().any(|cut| record.opened < cut.ended),
+                || !file.is_followed()
+                || file.cuts().any(|cut| cut.reach().is_some_and(|reach| record.opened < reach)),
             "part {number} is not in its file"
         ),
-        Err(error) if is_uncertain(error) || file.is_removed() => {}
+        Err(error) if is_uncertain(error) || !file.is_followed() => {}
         Err(_) => {
             assert!(record.shown.is_none(), "part {number} of a failed round has landed");
             record.part.as_mut().expect("it is a part").refused = true;

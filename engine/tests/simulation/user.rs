@@ -1,8 +1,13 @@
 //! What users' processes do on a mount, by way of the same calls that the FUSE adapter makes.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::format::Writer;
-use plaitfs_engine::journal::{Append, Refusal, Source};
+use plaitfs_engine::format::listing::Item;
+use plaitfs_engine::journal::{Append, Call, Refusal, Sequel, Source};
 use plaitfs_engine::protocol::{Command, Edit, Outcome};
 use plaitfs_engine::{FileKey, StreamId};
 
@@ -10,21 +15,33 @@ use crate::daemon::{Alive, Mount};
 use crate::ledger::{Change, Record};
 use crate::scenario::Climate;
 use crate::server::{Handle, TOP};
-use crate::world::{MILLI, Time, trace};
+use crate::world::{MILLI, SECOND, Time, trace};
 
 /// A descriptor, which keeps its inode's number from being used again.
 pub struct Open {
     mount: Mount,
     /// Its place in the ledger.
     pub file: usize,
-    inode: Handle,
-    anchor: Anchor,
+    /// Which of the users' paths led to it.
+    path: usize,
+    pub inode: Handle,
+    pub anchor: Anchor,
     at: Time,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         self.mount.sim.world().server.inodes[self.inode].opens -= 1;
+    }
+}
+
+/// Whether a `write` that the kernel has split has returned.
+#[derive(Clone, Default)]
+struct Returned(Arc<AtomicBool>);
+
+impl Call for Returned {
+    fn has_returned(&self) -> bool {
+        self.0.load(Relaxed)
     }
 }
 
@@ -43,6 +60,7 @@ pub async fn work(mount: Mount, until: Time) -> Alive {
             _ if job < scenario.edit => open.edit().await?,
             _ if job < scenario.edit + scenario.unlink => open.unlink().await?,
             0.85.. => open.read().await?,
+            _ if job > 0.85 - scenario.rename => open.rename().await?,
             _ => open.append_some(scenario.think / 2).await?,
         }
     }
@@ -51,14 +69,16 @@ pub async fn work(mount: Mount, until: Time) -> Alive {
 impl Open {
     /// Opens one of the paths, creating the file if need be.
     pub fn new(mount: &Mount, path: usize) -> Self {
-        let (world, path) = (&mut *mount.sim.world(), format!("file{path}"));
-        let inode = world.server.lookup((TOP, &path)).unwrap_or_else(|_| {
-            world.ledger.created(&path);
-            world.server.create((TOP, &path)).unwrap()
+        let world = &mut *mount.sim.world();
+        let name = world.ledger.names.entry(path).or_insert(format!("file{path}")).clone();
+        let inode = world.server.lookup((TOP, &name)).unwrap_or_else(|_| {
+            let inode = world.server.create((TOP, &name)).unwrap();
+            world.server.inodes[inode].file = world.ledger.created(&name);
+            inode
         });
         world.server.inodes[inode].opens += 1;
-        let (file, anchor) = (world.ledger.file_at(&path), world.server.anchor(inode, &path));
-        Self { mount: mount.clone(), file, inode, anchor, at: world.now }
+        let (file, anchor) = (world.server.inodes[inode].file, world.server.anchor(inode, &name));
+        Self { mount: mount.clone(), file, path, inode, anchor, at: world.now }
     }
 
     pub async fn join(&self) -> Alive<Option<(FileKey, StreamId)>> {
@@ -85,23 +105,27 @@ impl Open {
         let (mount, sim, journal) = (&self.mount, &self.mount.sim, self.mount.journal());
         let Some((mut key, mut stream)) = self.join().await? else { return Ok(()) };
         let source = Source { handle: sim.world().serial(), process: 1 };
-        let mut unsynced = Vec::new();
+        let (mut unsynced, watch) = (Vec::new(), journal.losses.watch());
         'bursts: for _ in 0..sim.with(|world| world.rng.u8(1..4)) {
             for _ in 0..sim.with(|world| world.rng.u8(1..7)) {
                 let len = sim.with(|world| world.span(700) as usize);
                 loop {
-                    match self.append(stream, source, len) {
-                        Ok(record) => break unsynced.push(record),
+                    match self.write(stream, source, len).await? {
+                        Ok(record) => {
+                            watch.appended();
+                            break unsynced.push(record);
+                        }
                         Err(Refusal::Full) => mount.sleep(20 * MILLI).await?,
                         Err(Refusal::Stale) => {
                             journal.close(stream, source.handle, mount.stamp());
                             let Some(joined) = self.join().await? else { return Ok(()) };
                             (key, stream) = joined;
-                            unsynced.clear();
                         }
                         Err(Refusal::Failed(error)) => {
-                            let stormy = sim.world().scenario.climate == Climate::Stormy;
-                            assert!(stormy, "a write failed without cause: {error}");
+                            // Two calls in pieces can together be more than these small journals hold.
+                            let excused = !mount.is_shielded()
+                                || error.to_string().contains("unfinished records");
+                            assert!(excused, "a write failed without cause: {error}");
                             break 'bursts;
                         }
                     }
@@ -111,10 +135,14 @@ impl Open {
             if sim.with(|world| world.chance(0.3)) {
                 journal.seal_handle(stream, source.handle, mount.stamp());
                 if mount.command(Command::Sync(Some(key))).await?.is_some() {
-                    let world = sim.world();
-                    unsynced
-                        .drain(..)
-                        .for_each(|record| world.ledger.check_safe(record, &world.server));
+                    let (world, whole) =
+                        (&mut *sim.world(), journal.losses.check(Some(key), &watch).is_ok());
+                    world
+                        .reached
+                        .extend((!whole).then_some("a sync reports records that were set aside"));
+                    for record in unsynced.drain(..) {
+                        world.ledger.check_synced(record, &world.server, whole);
+                    }
                 }
             }
             mount.dawdle(pause).await?;
@@ -124,12 +152,83 @@ impl Open {
         Ok(())
     }
 
+    /// One `write`, which waits for any other to the file on this node.
+    async fn write(
+        &self,
+        stream: StreamId,
+        source: Source,
+        len: usize,
+    ) -> Alive<Result<usize, Refusal>> {
+        let (mount, sim) = (&self.mount, &self.mount.sim);
+        while !sim.world().daemons[mount.daemon].writing.insert(self.file) {
+            mount.sleep(50 * MILLI).await?;
+        }
+        let outcome = match sim.with(|world| world.chance(world.scenario.split)) {
+            true => self.append_in_pieces(stream, source, len).await?,
+            false => self.append(stream, source, len),
+        };
+        sim.world().daemons[mount.daemon].writing.remove(&self.file);
+        Ok(outcome)
+    }
+
+    /// Until its last piece is taken, no journal owes the record to the file.
+    async fn append_in_pieces(
+        &self,
+        stream: StreamId,
+        source: Source,
+        len: usize,
+    ) -> Alive<Result<usize, Refusal>> {
+        let (mount, sim, journal) = (&self.mount, &self.mount.sim, self.mount.journal());
+        let (number, bytes, writer) = self.compose(len);
+        let record = Record::new(self.file, mount.node, (self.at, Time::MAX / 2), bytes.clone());
+        sim.world().ledger.records.push(Record { wiped: true, ..record });
+        let (returned, size) = (Returned::default(), bytes.len().div_ceil(3));
+        for (count, piece) in bytes.chunks(size).enumerate() {
+            if count > 0 {
+                mount
+                    .dawdle(
+                        sim.with(|world| if world.chance(0.05) { 12 * SECOND } else { 20 * MILLI }),
+                    )
+                    .await?;
+            }
+            let call = Box::new(returned.clone());
+            let sequel =
+                if piece.ends_with(b"\n") { Sequel::Possible(call) } else { Sequel::Likely(call) };
+            let whole = Append::whole(writer, mount.stamp(), piece);
+            let mut append = Append { source, continues: count > 0, sequel, ..whole };
+            while let Err(refusal) = journal.append(stream, &mut append) {
+                if let Refusal::Failed(error) = &refusal {
+                    journal.abandon(stream, &append, error);
+                    // The program hears of it from its next call.
+                    let _ = journal.flush(stream, source, mount.stamp());
+                }
+                if refusal != Refusal::Full {
+                    return Ok(Err(refusal));
+                }
+                mount.sleep(20 * MILLI).await?;
+                append.stamp = mount.stamp();
+            }
+        }
+        returned.0.store(true, Relaxed);
+        let world = &mut *sim.world();
+        trace!(world, "node {} APPENDS record {number} to {stream:?}, in pieces", mount.node);
+        world.reached.insert("a write comes in pieces");
+        world.ledger.records[number] =
+            Record::new(self.file, mount.node, (self.at, world.now), bytes);
+        Ok(Ok(number))
+    }
+
+    /// The next record's number, bytes and writer.
+    fn compose(&self, len: usize) -> (usize, Vec<u8>, Writer) {
+        let number = self.mount.sim.world().ledger.records.len();
+        let writer = Writer { pid: number as u32, task: Some(self.mount.node as u32) };
+        (number, format!("{number}:{}\n", "x".repeat(len)).into_bytes(), writer)
+    }
+
     pub fn append(&self, stream: StreamId, source: Source, len: usize) -> Result<usize, Refusal> {
         let (journal, stamp, node) = (self.mount.journal(), self.mount.stamp(), self.mount.node);
+        let (number, bytes, writer) = self.compose(len);
         let mut world = self.mount.sim.world();
-        let number = world.ledger.records.len();
-        let bytes = format!("{number}:{}\n", "x".repeat(len)).into_bytes();
-        let writer = Writer { pid: number as u32, task: Some(node as u32) };
         let mut append = Append { source, ..Append::whole(writer, stamp, &bytes) };
         journal.append(stream, &mut append).inspect_err(|refusal| {
             if let Refusal::Failed(error) = refusal {
@@ -164,9 +263,26 @@ impl Open {
     }
 
     async fn edit(&self) -> Alive {
-        let sim = &self.mount.sim;
-        let begun = sim.with(|world| world.ledger.begin_edit(self.file, &mut world.rng, world.now));
-        let Some((number, change)) = begun else { return Ok(()) };
+        let editor = (self.file, self.mount.daemon);
+        match self
+            .mount
+            .sim
+            .with(|world| world.ledger.begin_edit(editor, &mut world.rng, world.now))
+        {
+            Some((number, change)) => self.make(number, change).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Says whether the call succeeded.
+    pub async fn apply(&self, change: Change) -> Alive<bool> {
+        let Self { mount, file, .. } = self;
+        let number =
+            mount.sim.with(|world| world.ledger.begin(*file, mount.daemon, change, world.now));
+        self.make(number, change).await
+    }
+
+    async fn make(&self, number: usize, change: Change) -> Alive<bool> {
         let edit = match change {
             Change::Truncate(len) => Edit::Truncate(len as u64),
             Change::Overwrite(offset, byte) => {
@@ -174,35 +290,74 @@ impl Open {
             }
             Change::Unlink => unreachable!("not an edit"),
         };
-        loop {
-            let command = Command::Edit(self.anchor.clone(), edit.clone());
-            let Some(outcome) = self.mount.command(command).await? else { return Ok(()) };
-            let world = &mut *sim.world();
-            if outcome == Outcome::Unmanaged && !world.ledger.files[self.file].is_removed() {
-                if world.server.look(self.inode).head().is_some() {
-                    continue;
-                }
-                let inode = &mut world.server.inodes[self.inode];
-                match change {
-                    Change::Truncate(len) => inode.bytes.resize(len, 0),
-                    Change::Overwrite(offset, byte) => inode.write(offset, &[byte]),
-                    Change::Unlink => {}
-                }
-                world.ledger.watch(&world.server, world.now);
-            }
-            world.ledger.end_edit(self.file, number, world.now);
-            return Ok(());
+        let state = || self.mount.sim.world().server.look(self.inode).head().map(|head| head.id);
+        let before = state();
+        let command = Command::Edit(self.anchor.clone(), edit);
+        let Some(outcome) = self.mount.command(command).await? else { return Ok(false) };
+        if outcome == Outcome::Unmanaged {
+            let named = !self.mount.sim.world().ledger.files[self.file].is_removed();
+            assert!(
+                !named || before.is_none() || before != state(),
+                "a file with state was edited directly"
+            );
+            self.mount.dawdle(2 * SECOND).await?;
         }
+        let world = &mut *self.mount.sim.world();
+        if outcome == Outcome::Unmanaged && !world.ledger.files[self.file].is_removed() {
+            // An edit that takes nothing away is as good as one that came before the first append.
+            let (listing, inode) =
+                (world.server.look(self.inode), &mut world.server.inodes[self.inode]);
+            if listing.head().is_some() && !inode.bytes.is_empty() {
+                world.reached.insert("a direct edit races with the first append");
+                world.ledger.files[self.file].tampered = true;
+            }
+            match change {
+                Change::Truncate(len) => inode.resize(len, true),
+                Change::Overwrite(offset, byte) => inode.write(offset, &[byte], true),
+                Change::Unlink => {}
+            }
+            world.watch();
+        }
+        world.ledger.end_edit(self.file, number, world.now);
+        Ok(true)
     }
 
-    async fn unlink(self) -> Alive {
+    /// Waits until the file is not being moved to a fresh inode, and says whether it is still as it was opened.
+    async fn await_move(&self) -> Alive<bool> {
+        let sim = &self.mount.sim;
+        let listing = sim.world().server.look(self.inode);
+        let moving = listing.items.iter().any(|item| matches!(item, Item::Swap(_)));
+        let Some(head) = listing.head().filter(|_| moving) else { return Ok(true) };
+        let barrier = Command::Barrier { key: listing.key, id: head.id, reading: false };
+        self.mount.command(barrier).await.map(|_| false)
+    }
+
+    /// Users then either follow the file, or start another under its old name.
+    pub async fn rename(&self) -> Alive {
+        if self.await_move().await? {
+            let world = &mut *self.mount.sim.world();
+            let new = format!("file{}.{}", self.path, world.serial());
+            let old = std::mem::replace(&mut world.ledger.files[self.file].path, new.clone());
+            trace!(world, "node {} RENAMES {old} to {new}", self.mount.node);
+            world.server.rename((TOP, &old), (TOP, &new)).unwrap();
+            if world.chance(0.8) {
+                world.ledger.names.insert(self.path, new);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn unlink(self) -> Alive {
         let (mount, file) = (self.mount.clone(), self.file);
+        if !self.await_move().await? {
+            return Ok(());
+        }
         let (listing, number) = mount.sim.with(|world| {
             let path = str::from_utf8(&self.anchor.path).unwrap();
             trace!(world, "node {} UNLINKS {path}", mount.node);
             let listing = world.server.look(self.inode);
             world.server.remove((TOP, path)).unwrap();
-            (listing, world.ledger.begin(file, Change::Unlink, world.now))
+            (listing, world.ledger.begin(file, mount.daemon, Change::Unlink, world.now))
         });
         drop(self);
         if mount.command(Command::Unlinked(listing)).await?.is_some() {

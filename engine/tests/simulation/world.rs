@@ -14,17 +14,24 @@ use plaitfs_engine::protocol::{Action, Event, Message, Outcome, Rank};
 use plaitfs_engine::{RankId, Result, Stamp};
 use rustix::io::Errno;
 
-use crate::client::{Client, Resolved};
+use crate::client::{Client, Effect, Resolved};
+use crate::decisions::Decisions;
 use crate::ledger::Ledger;
 use crate::scale::Traffic;
 use crate::scenario::{Rates, Scenario};
 use crate::server::Server;
+use crate::sickness::{ERRORS, Symptom, changes};
+use crate::syncs;
+use crate::traps::{Trap, When};
 
 /// True time, in nanoseconds. No rank knows it.
 pub type Time = i64;
 pub const MICRO: Time = 1000;
 pub const MILLI: Time = 1000 * MICRO;
 pub const SECOND: Time = 1000 * MILLI;
+
+/// The server makes a change durable by itself after this long.
+const COMMIT_TIME: Time = 5 * SECOND;
 
 /// Prints a line of the run's history, when one seed is being replayed.
 macro_rules! trace {
@@ -46,6 +53,8 @@ pub struct Node {
     pub dead: Vec<RankId>,
     pub segments: Vec<(u32, Vec<u8>)>,
     pub suspended_until: Time,
+    /// With the time at which it ends.
+    pub sickness: Option<(Symptom, Time)>,
 }
 
 pub struct Daemon {
@@ -60,6 +69,8 @@ pub struct Daemon {
     pub operations: BTreeMap<u64, oneshot::Sender<Result<Output>>>,
     /// The parts of its stage log that each unfinished operation changes.
     pub staging: BTreeMap<u64, Vec<Range<u64>>>,
+    /// The files whose lock the kernel holds, for a call that it has split.
+    pub writing: BTreeSet<usize>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
 }
@@ -71,7 +82,7 @@ impl Daemon {
             Op::Write { name, extents, .. } if *name == Name::stage(self.id) => {
                 extents.iter().map(|(at, bytes)| *at..at + bytes.len() as u64).collect()
             }
-            Op::SetLen { name, len } if *name == Name::stage(self.id) => {
+            Op::Trim { name, len } if *name == Name::stage(self.id) => {
                 std::iter::once(*len..u64::MAX).collect()
             }
             _ => return,
@@ -90,6 +101,7 @@ pub enum Step {
     Resolve(u64, Op),
     Land(u64, Op, Resolved),
     Wake(oneshot::Sender<()>),
+    Crash,
 }
 
 pub struct World {
@@ -105,10 +117,16 @@ pub struct World {
     pub woken: Arc<Mutex<BTreeSet<usize>>>,
     pub server: Server,
     pub ledger: Ledger,
+    pub decisions: Decisions,
+    pub traps: Vec<Trap>,
+    /// The rare things that have happened, and the kinds of sync.
+    pub reached: BTreeSet<&'static str>,
+    pub syncs: BTreeSet<String>,
     /// Of all that has happened.
     pub digest: DefaultHasher,
     queue: BTreeMap<(Time, u64), (Option<usize>, Step)>,
     serial: u64,
+    has_skipped: bool,
 }
 
 impl World {
@@ -120,6 +138,7 @@ impl World {
             dead: Vec::new(),
             segments: Vec::new(),
             suspended_until: 0,
+            sickness: None,
         };
         Self {
             nodes: (0..scenario.nodes).map(node).collect(),
@@ -132,9 +151,14 @@ impl World {
             woken: Arc::default(),
             server: Server::new(),
             ledger: Ledger::default(),
+            decisions: Decisions::default(),
+            traps: Vec::new(),
+            reached: BTreeSet::new(),
+            syncs: BTreeSet::new(),
             digest: DefaultHasher::new(),
             queue: BTreeMap::new(),
             serial: 0,
+            has_skipped: false,
         }
     }
 
@@ -171,8 +195,10 @@ impl World {
         self.now = due;
         (due, daemon).hash(&mut self.digest);
         let Some(daemon) = daemon else {
-            let Step::Wake(sleeper) = step else { unreachable!("the rest is for daemons") };
-            return sleeper.send(()).unwrap_or(());
+            return match step {
+                Step::Wake(sleeper) => sleeper.send(()).unwrap_or(()),
+                _ => self.crash(),
+            };
         };
         let node = self.daemons[daemon].node;
         if self.daemons[daemon].rank.is_none() {
@@ -184,8 +210,17 @@ impl World {
             }
             return;
         }
-        if self.nodes[node].suspended_until > due {
-            let delay = self.nodes[node].suspended_until - due + self.span(MILLI);
+        let on_backing = matches!(
+            step,
+            Step::Resolve(..) | Step::Land(..) | Step::Event(Event::Performed { .. })
+        );
+        let sickness = self.nodes[node].sickness.filter(|(_, until)| due < *until);
+        let stopped_until = match sickness {
+            Some((Symptom::Hangs, until)) if on_backing => until,
+            _ => self.nodes[node].suspended_until,
+        };
+        if stopped_until > due {
+            let delay = stopped_until - due + self.span(MILLI);
             return self.schedule(delay, Some(daemon), step);
         }
         match step {
@@ -198,14 +233,54 @@ impl World {
             Step::Wake(sleeper) => sleeper.send(()).unwrap_or(()),
             Step::Land(id, op, resolved) => self.land(daemon, id, &op, resolved),
             Step::Resolve(id, op) => {
-                match self.nodes[node].client.resolve(&mut self.server, &op, due) {
-                    Err(errno) => self.complete(daemon, id, &op, Err(errno)),
-                    Ok(resolved) => {
-                        self.strike_during(node, &op);
-                        let delay = self.delay(self.scenario.disk_latency, self.rates.slow_op);
-                        self.schedule(delay, Some(daemon), Step::Land(id, op, resolved));
-                    }
-                }
+                self.resolve(daemon, id, op, sickness.map(|(symptom, _)| symptom))
+            }
+            Step::Crash => unreachable!("it is for no daemon"),
+        }
+    }
+
+    fn resolve(&mut self, daemon: usize, id: u64, op: Op, symptom: Option<Symptom>) {
+        let (node, now) = (self.daemons[daemon].node, self.now);
+        let resolved = match symptom.and_then(|symptom| symptom.error(&op)) {
+            Some(errno) => Err(errno),
+            None => self.as_author(daemon, |client, server, _| client.resolve(server, &op, now)),
+        };
+        let resolved = match resolved {
+            Ok(resolved) => resolved,
+            Err(errno) => return self.complete(daemon, id, &op, Err(errno)),
+        };
+        let crawl = if let Some(Symptom::Crawls(span)) = symptom { span } else { 0 };
+        let delay = crawl + self.delay(self.scenario.disk_latency, self.rates.slow_op);
+        let landing = Step::Land(id, op.clone(), resolved);
+        if let Some(step) = self.pass_traps(daemon, When::Before, &op, landing) {
+            self.schedule(delay, Some(daemon), step);
+        }
+        self.strike_during(node, &op);
+    }
+
+    /// Where the server never crashes, every change is durable at once.
+    fn as_author<T>(
+        &mut self,
+        daemon: usize,
+        act: impl FnOnce(&mut Client, &mut Server, &mut fastrand::Rng) -> T,
+    ) -> T {
+        let now = self.now;
+        self.server
+            .unsynced
+            .sync(|change| change.author.is_some_and(|(_, at)| at + COMMIT_TIME < now));
+        self.server.author = (self.scenario.rates.crash > 0.0).then_some((daemon, now));
+        let client = &mut self.nodes[self.daemons[daemon].node].client;
+        let outcome = act(client, &mut self.server, &mut self.rng);
+        self.server.author = None;
+        outcome
+    }
+
+    /// Operations that were on their way to a server that has crashed.
+    pub fn fail_in_flight(&mut self) {
+        let lands = |_: &_, (_, step): &mut (_, Step)| matches!(step, Step::Land(..));
+        for (_, queued) in self.queue.extract_if(.., lands).collect::<Vec<_>>() {
+            if let (Some(daemon), Step::Land(id, op, _)) = queued {
+                self.complete(daemon, id, &op, Err(Errno::IO));
             }
         }
     }
@@ -233,11 +308,11 @@ impl World {
                     self.daemons[daemon].begin(id, &op);
                     let traffic = &mut self.daemons[daemon].traffic;
                     traffic.operations += 1;
-                    if let Op::Write { extents, .. } = &op {
-                        traffic.written += extents.iter().map(|e| e.1.len() as u64).sum::<u64>();
+                    if let Op::Write { .. } | Op::Append { .. } = &op {
+                        traffic.written += op.size();
                     }
                     if matches!(op, Op::Rename { .. }) {
-                        self.ledger.note_clocks(&rank.status());
+                        self.ledger.note_clocks(&rank.status(now));
                     }
                     let delay = self.delay(self.scenario.disk_latency / 4, 0.0);
                     self.schedule(delay, Some(daemon), Step::Resolve(id, op));
@@ -283,25 +358,56 @@ impl World {
 
     fn land(&mut self, daemon: usize, id: u64, op: &Op, resolved: Resolved) {
         let fault = self.chance(self.rates.fail_op).then(|| self.rng.u8(0..3));
+        let errno = ERRORS[self.rng.usize(..ERRORS.len())];
         if fault == Some(0) {
-            return self.complete(daemon, id, op, Err(Errno::IO));
+            return self.complete(daemon, id, op, Err(errno));
         }
-        let tear = (&mut self.rng, fault == Some(1));
-        let client = &mut self.nodes[self.daemons[daemon].node].client;
-        let mut result = client.land(&mut self.server, (op, resolved), self.now, tear);
+        let skipped = self.scenario.rates.crash > 0.0 && self.skips_sync(op);
+        let (effect, now) =
+            (Effect { torn: fault == Some(1), synced: fault.is_none() && !skipped }, self.now);
+        let mut result = self.as_author(daemon, |client, server, rng| {
+            client.land(server, (op, resolved), now, (rng, effect))
+        });
+        if result.is_ok() {
+            self.note_decision(daemon, op);
+        }
         if fault.is_some() && result.is_ok() {
             // A request whose reply was lost is sent again, and then fails on its own work.
             result = Err(match op {
-                _ if fault == Some(1) => Errno::IO,
+                _ if fault == Some(1) => errno,
                 Op::Rename { .. } | Op::Unlink(_) | Op::RemoveDir(_) => Errno::NOENT,
                 Op::Link { .. } | Op::Pin { .. } | Op::MakeDir(_) => Errno::EXIST,
-                _ => Errno::IO,
+                _ => errno,
             });
         }
         self.complete(daemon, id, op, result);
-        if !matches!(op, Op::List(_) | Op::Stat(_) | Op::Read { .. } | Op::SyncDir(_)) {
-            self.ledger.watch(&self.server, self.now);
+        if changes(op) {
+            self.watch();
         }
+        // The next sync in the same directory would make up for one that was left out.
+        if matches!(op, Op::Rename { .. })
+            && std::mem::take(&mut self.has_skipped)
+            && self.chance(0.3)
+        {
+            self.crash_losing(0.5);
+        }
+    }
+
+    /// A sync that is left out is often followed by a crash, which may show it.
+    fn skips_sync(&mut self, op: &Op) -> bool {
+        let Some(kind) = syncs::kind(op) else { return false };
+        let skips = self.scenario.skipped_sync.as_ref() == Some(&kind);
+        self.syncs.insert(kind);
+        self.has_skipped |= skips && self.rates.crash > 0.0;
+        if skips && self.rates.crash > 0.0 && self.chance(0.3) {
+            let delay = self.span(SECOND);
+            self.schedule(delay, None, Step::Crash);
+        }
+        skips
+    }
+
+    pub fn watch(&mut self) {
+        self.ledger.watch(&self.server, self.now, self.scenario.rates.crash > 0.0);
     }
 
     fn complete(&mut self, daemon: usize, id: u64, op: &Op, result: Result<Output, Errno>) {
@@ -311,7 +417,10 @@ impl World {
         let result =
             result.map_err(|errno| plaitfs_engine::Error::new(errno, format!("{op}: {errno}")));
         let delay = self.delay(self.scenario.disk_latency / 4, 0.0);
-        self.schedule(delay, Some(daemon), Step::Event(Event::Performed { id, result }));
+        let performed = Step::Event(Event::Performed { id, result });
+        if let Some(step) = self.pass_traps(daemon, When::After, op, performed) {
+            self.schedule(delay, Some(daemon), step);
+        }
     }
 }
 
@@ -319,7 +428,7 @@ fn describe(op: &Op, result: &Result<Output, Errno>) -> String {
     let detail = match op {
         Op::Rename { to, .. } => format!(" to {to}"),
         Op::SetLen { len, .. } => format!(" to {len}"),
-        Op::Write { extents, .. } => {
+        Op::Write { extents, .. } | Op::Append { extents, .. } => {
             extents.iter().map(|(offset, bytes)| format!(" {offset}+{}", bytes.len())).collect()
         }
         _ => String::new(),

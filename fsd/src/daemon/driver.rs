@@ -98,7 +98,7 @@ pub async fn drive(
                 Some(Input::Performed(id, result)) => Event::Performed { id, result },
                 Some(Input::Journal) => Event::Journal,
                 Some(Input::Status(sender)) => {
-                    let _ = sender.send(rank.status());
+                    let _ = sender.send(rank.status(Stamp::now()));
                     continue;
                 }
                 Some(Input::Memberships(sender)) => {

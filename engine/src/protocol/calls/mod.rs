@@ -14,14 +14,16 @@ use super::clock::Offset;
 use super::message::{Body, Message, Reply, Request, Versioned};
 use super::runtime::Signal;
 use super::{Action, Core};
+use crate::error::Kind;
 use crate::format::frame::{Frame, Work};
-use crate::{Error, RankId, Result, Stamp};
+use crate::{Error, FileKey, RankId, Result, Stamp};
 
 /// Silence is counted in polls rather than in time, so a rank that was itself suspended blames nobody.
 const POLLS_PER_DEADLINE: u32 = 8;
 /// The silence that is enough for a rank that an earlier owner has already waited for.
 const POLLS_IF_DOUBTED: u32 = 2;
-/// A rank that answers polls, but never the call, is given up on after this many deadlines.
+/// A rank that answers polls, and is not stalled, but never replies, is given up on after this many
+/// deadlines.
 const PATIENCE: u32 = 30;
 /// The same for a call to an owner, which may take many epochs.
 const OWNER_PATIENCE: u32 = 300;
@@ -59,6 +61,10 @@ struct Peer {
     doubted: bool,
     /// Its card is gone: it is dead, and has nothing left to merge.
     departed: bool,
+    /// Its view of the backing has hung or failed, so it gets no work that others can do until then.
+    sick_until: Option<Stamp>,
+    /// How much of the time up to then it has been stalled, with older stalls counting for less.
+    stalled: (Duration, Stamp),
     /// It runs a release from before the tree.
     dated: bool,
     probing: bool,
@@ -73,15 +79,25 @@ struct Pending {
     sent: Stamp,
     /// A reply, or `Unknown`.
     response: Option<Body>,
+    /// The rank is sick, and stalled just now.
+    hopeless: bool,
+    /// The file that the call is about.
+    about: Option<FileKey>,
     arrived: Rc<Signal>,
 }
 
+/// Why a call has no reply.
+enum Unanswered {
+    Silent,
+    Stalled,
+}
+
 pub fn silence(rank: RankId) -> Error {
-    Error::new(Errno::HOSTUNREACH, format!("rank {rank:?} does not answer"))
+    Error::new(Errno::HOSTUNREACH, format!("rank {rank:?} does not answer")).of_kind(Kind::Silence)
 }
 
 pub fn is_silence(error: &Error) -> bool {
-    error.errno() == Errno::HOSTUNREACH
+    error.kind() == Kind::Silence
 }
 
 pub fn unexpected(reply: &Reply) -> Error {
@@ -114,19 +130,26 @@ impl Core {
         if to == self.me {
             return self.clone().serve(to, request).await;
         }
+        let about = request.file();
         if !self.is_suspected(to) {
             let key = (to, self.runtime.serial());
             let reply = self.await_reply(key, request, wait).await;
             self.calls.borrow_mut().pending.remove(&key);
-            if let Some(reply) = reply {
-                return reply;
-            }
-            if wait == Wait::Brief {
-                self.tell(to, Request::Ping);
-                return Err(silence(to));
+            match reply {
+                Ok(reply) => return reply,
+                Err(Unanswered::Stalled) => {
+                    let error =
+                        Error::new(Errno::IO, format!("the backing does not answer rank {to:?}"));
+                    return Err(error.of_kind(Kind::Silence));
+                }
+                Err(Unanswered::Silent) if wait == Wait::Brief => {
+                    self.tell(to, Request::Ping);
+                    return Err(silence(to));
+                }
+                Err(Unanswered::Silent) => {}
             }
         }
-        self.suspect(to);
+        self.suspect(to, about);
         Err(silence(to))
     }
 
@@ -140,12 +163,18 @@ impl Core {
         key @ (to, call): (RankId, u64),
         request: Request,
         wait: Wait,
-    ) -> Option<Result<Reply>> {
+    ) -> Result<Result<Reply>, Unanswered> {
         let arrived = Rc::new(Signal::default());
-        self.calls
-            .borrow_mut()
-            .pending
-            .insert(key, Pending { sent: self.now(), response: None, arrived: arrived.clone() });
+        self.calls.borrow_mut().pending.insert(
+            key,
+            Pending {
+                sent: self.now(),
+                response: None,
+                hopeless: false,
+                about: request.file(),
+                arrived: arrived.clone(),
+            },
+        );
         self.send(to, call, Body::Request(request.clone()));
         let for_owner = matches!(request, Request::Ask(..) | Request::Petition(..));
         let patience = if for_owner { OWNER_PATIENCE } else { PATIENCE };
@@ -163,19 +192,23 @@ impl Core {
             self.runtime
                 .wait_until(self.now() + self.settings.deadline / POLLS_PER_DEADLINE, &arrived)
                 .await;
-            let response = self.calls.borrow_mut().pending.get_mut(&key)?.response.take();
+            let (response, hopeless) = match self.calls.borrow_mut().pending.get_mut(&key) {
+                Some(pending) => (pending.response.take(), pending.hopeless),
+                None => unreachable!("the caller removes it"),
+            };
             silent = if self.peer(to, |peer| peer.responses) == responses { silent + 1 } else { 0 };
             let doubted = wait == Wait::Brief || self.peer(to, |peer| peer.doubted);
             unknown += u32::from(matches!(response, Some(Body::Unknown)) && request.is_recent());
             let enough = if doubted { POLLS_IF_DOUBTED } else { POLLS_PER_DEADLINE };
             match response {
-                Some(Body::Reply { reply, .. }) => return Some(reply),
+                Some(Body::Reply { reply, .. }) => return Ok(reply),
+                _ if hopeless => return Err(Unanswered::Stalled),
                 Some(_) if wait == Wait::Brief && unknown >= POLLS_IF_DOUBTED => break,
                 Some(_) if unknown >= MAX_UNKNOWN => {
                     self.peer(to, |peer| peer.dated = true);
                     let message = format!("rank {to:?} seems to run an older plaitfs");
                     tracing::warn!("{message}; files that it has open are merged without relays");
-                    return Some(Err(Error::new(Errno::AGAIN, message)));
+                    return Ok(Err(Error::new(Errno::AGAIN, message)));
                 }
                 Some(_) => self.send(to, call, Body::Request(request.clone())),
                 None if silent >= enough || self.is_suspected(to) => break,
@@ -185,7 +218,7 @@ impl Core {
                 self.spawn(move |core| core.probe(to));
             }
         }
-        None
+        Err(Unanswered::Silent)
     }
 
     /// An ordered round may take hours to write, and whoever took it over would start again.
@@ -195,13 +228,49 @@ impl Core {
             Request::Write(ticket, _) => ticket.file.key,
             _ => return 0,
         };
-        let head = self.listing(key).await.ok().and_then(|listing| listing.head());
+        let head = self.store().glance(key).await.ok().and_then(|listing| listing.head());
         let Some(head) = head.filter(|head| !head.is_finished()) else { return 0 };
-        let Ok(Frame { work: Work::Append(blocks), .. }) = self.read_frame(key, head).await else {
+        let Ok(Frame { work: Work::Append(blocks), .. }) = self.store().read_frame(key, head).await
+        else {
             return 0;
         };
         (BLOCK_TIME * blocks.len() as u32)
             .div_duration_f64(self.settings.deadline / POLLS_PER_DEADLINE) as u64
+    }
+
+    /// A rank is sick once one operation is overdue by a deadline, or several for most of one. One that
+    /// is only busy is stalled at few polls.
+    fn take_stall(self: &Rc<Self>, key @ (rank, _): (RankId, u64), overdue: Duration) {
+        let (now, deadline) = (self.now(), self.settings.deadline);
+        self.measure_pace();
+        if !self.outpaces(overdue) {
+            return;
+        }
+        let stalled = self.peer(rank, |Peer { stalled: (sum, at), .. }| {
+            let passed = now.since(std::mem::replace(at, now));
+            *sum = sum.saturating_sub(passed / 3) + passed.min(deadline / POLLS_PER_DEADLINE);
+            *sum
+        });
+        if stalled >= deadline / 2 || overdue >= deadline || self.is_sick(rank) {
+            let about = self.calls.borrow_mut().pending.get_mut(&key).and_then(|pending| {
+                pending.hopeless = true;
+                pending.arrived.raise();
+                pending.about
+            });
+            self.mark_sick(
+                rank,
+                about,
+                &format!("the backing has not answered it for {overdue:.1?}"),
+            );
+        }
+    }
+
+    /// If it is the backing that has failed this rank, tells one that was waiting for it.
+    pub(super) fn confess(&self, to: RankId, call: u64, error: &Error) {
+        if error.kind() == Kind::Fault {
+            self.report(error);
+            self.send(to, call, Body::Failing(error.clone()));
+        }
     }
 
     pub(super) fn receive(
@@ -227,16 +296,26 @@ impl Core {
                     self.spawn(move |core| async move {
                         let reply = core.clone().serve(from, request).await;
                         core.calls.borrow_mut().serving.remove(&key);
+                        if let Err(error) = &reply {
+                            core.confess(from, call, error);
+                        }
                         core.send(from, call, Body::Reply { stamp: core.now(), reply });
                     });
                 }
             }
-            Body::Poll => self.send(
-                from,
-                call,
-                if serving.contains(&key) { Body::Working } else { Body::Unknown },
-            ),
+            Body::Poll if serving.contains(&key) => {
+                self.send(from, call, self.stall().map_or(Body::Working, Body::Stalled))
+            }
+            Body::Poll => self.send(from, call, Body::Unknown),
             Body::Working => peer.responses += 1,
+            Body::Stalled(overdue) => {
+                peer.responses += 1;
+                self.spawn(async move |core| core.take_stall(key, overdue));
+            }
+            Body::Failing(error) => {
+                let about = pending.get(&key).and_then(|pending| pending.about);
+                self.spawn(async move |core| core.mark_sick(from, about, &error));
+            }
             Body::Reply { .. } | Body::Unknown => {
                 peer.responses += 1;
                 let waiting =

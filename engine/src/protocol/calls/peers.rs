@@ -1,23 +1,26 @@
 //! What calls teach: who is within reach, and what their clocks read.
 //!
 //! A rank that stays silent is *suspected*, and is not waited for again until it is heard from.
-//! Suspicion only saves time: nothing that keeps bytes safe depends on it.
+//! One whose view of the backing hangs or fails is *sick*, and gets no work that others can do. Both
+//! only save time: nothing that keeps bytes safe depends on them.
 
+use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
-
-use rustix::io::Errno;
 
 use super::{Peer, Wait};
 use crate::format::layout::Name;
 use crate::protocol::clock::Offset;
 use crate::protocol::message::{Body, Request};
-use crate::protocol::{Core, PeerStatus};
-use crate::{RankId, Stamp};
+use crate::protocol::{Core, Incident, PeerStatus};
+use crate::store::Known;
+use crate::{FileKey, RankId, Stamp};
 
 /// How long the error of a relayed clock stands for those that follow, and how long it is shown.
 const RELAYED_ERROR_KEPT: Duration = Duration::from_secs(10);
 const RELAYED_ERROR_SHOWN: Duration = Duration::from_secs(600);
+/// How many deadlines a rank counts as sick for, after the last sign of it.
+const CONVALESCENCE: u32 = 15;
 const MAX_PROBE_GAP: Duration = Duration::from_secs(16);
 
 /// A clock error above this is worth some pings, though not more often than `CALIBRATION_GAP`.
@@ -28,6 +31,29 @@ const CALIBRATION_PINGS: u32 = 8;
 impl Core {
     pub(in crate::protocol) fn is_suspected(&self, rank: RankId) -> bool {
         self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.suspected)
+    }
+
+    pub(in crate::protocol) fn is_sick(&self, rank: RankId) -> bool {
+        self.calls.borrow().peers.get(&rank).is_some_and(|peer| peer.sick_until > Some(self.now()))
+    }
+
+    /// Whether a rank can be given work on the backing.
+    pub(in crate::protocol) fn is_fit(&self, rank: RankId) -> bool {
+        !self.is_suspected(rank) && !self.is_sick(rank)
+    }
+
+    pub(super) fn mark_sick(&self, rank: RankId, about: Option<FileKey>, symptom: &impl Display) {
+        if !self.is_sick(rank) {
+            let about = self.about(about);
+            self.note(Incident::Sickness, format_args!("rank {rank:?} is sick{about}: {symptom}"));
+        }
+        self.peer(rank, |peer| {
+            peer.sick_until = Some(self.now() + self.settings.deadline * CONVALESCENCE)
+        });
+    }
+
+    fn about(&self, key: Option<FileKey>) -> String {
+        key.map_or(String::new(), |key| format!(" for {}", self.name_of(key)))
     }
 
     pub(in crate::protocol) fn is_in_doubt(&self, rank: RankId) -> bool {
@@ -46,12 +72,16 @@ impl Core {
         self.peer(rank, |peer| peer.doubted = true);
     }
 
-    pub(in crate::protocol) fn suspect(self: &Rc<Self>, rank: RankId) {
+    pub(in crate::protocol) fn suspect(self: &Rc<Self>, rank: RankId, about: Option<FileKey>) {
         if rank == self.me {
             return;
         }
         if !self.peer(rank, |peer| std::mem::replace(&mut peer.suspected, true)) {
-            tracing::info!("rank {rank:?} does not answer; going on without it");
+            let about = self.about(about);
+            self.note(
+                Incident::Suspicion,
+                format_args!("rank {rank:?} does not answer{about}; going on without it"),
+            );
         }
         if !self.has_departed(rank)
             && !self.peer(rank, |peer| std::mem::replace(&mut peer.probing, true))
@@ -83,7 +113,7 @@ impl Core {
 
     pub(in crate::protocol) async fn check_card(&self, rank: RankId) {
         let heard = self.peer(rank, |peer| peer.heard);
-        if self.stat(Name::card(rank)).await.is_err_and(|error| error.errno() == Errno::NOENT) {
+        if let Ok(Known::No(_)) = self.store().stat(&Name::card(rank)).await {
             self.peer(rank, |peer| {
                 if peer.heard == heard {
                     (peer.departed, peer.suspected) = (true, true);
@@ -136,12 +166,13 @@ impl Core {
         });
     }
 
-    pub(in crate::protocol) fn peer_status(&self) -> Vec<PeerStatus> {
+    pub(in crate::protocol) fn peer_status(&self, now: Stamp) -> Vec<PeerStatus> {
         let calls = self.calls.borrow();
         let present = calls.peers.iter().filter(|(rank, peer)| !peer.departed && **rank != self.me);
         let status = |(rank, peer): (&RankId, &Peer)| PeerStatus {
             rank: *rank,
             reachable: !peer.suspected,
+            sick: peer.sick_until > Some(now),
             clock_error: peer.offset.map(|offset| offset.aged(self.now()).error()).max(
                 peer.relayed_error
                     .filter(|(_, at)| self.now().since(*at) < RELAYED_ERROR_SHOWN)

@@ -7,10 +7,10 @@ use rustix::io::Errno;
 
 use super::part::{Bond, Part, cancelled};
 use super::{Call, Content, Offer, Placing, Seat, Stance, Verdict, removed, uncertain};
-use crate::format::frame::REMEMBERED_EDITS;
 use crate::protocol::message::{Ask, File, Reply, Request};
 use crate::protocol::runtime::backoff;
 use crate::protocol::{Core, Outcome};
+use crate::store::Known;
 use crate::{Error, RankId, Result, Stamp};
 
 /// Between waits a rank checks that it has the right host, soon at first.
@@ -91,8 +91,10 @@ impl Core {
             match self.call(host, Request::Round(call)).await {
                 Ok(Reply::Verdict(Verdict::Pending)) => {}
                 Ok(Reply::Verdict(verdict)) => return verdict,
+                // A stalled host is on the fabric, and its rank may be needed for the round.
+                Err(_) if self.is_sick(host) => break,
                 _ => {
-                    self.suspect(host);
+                    self.suspect(host, Some(offer.venue().0));
                     break;
                 }
             }
@@ -115,7 +117,7 @@ impl Core {
                     if self.offset(rank).is_none() {
                         self.check_card(rank).await;
                     }
-                    !self.is_suspected(rank)
+                    self.is_fit(rank)
                 };
                 pointer.host(&**self, usable).await
             }
@@ -128,9 +130,9 @@ impl Core {
 
     /// Takes the file over if it has no owner within reach.
     async fn find_owner(self: &Rc<Self>, file: File) -> Result<RankId> {
-        let head = async || self.head_of(file).await?.ok_or_else(removed);
+        let head = async || self.store().head(file.key, file.id).await?.found().ok_or_else(removed);
         let first = head().await?;
-        if let Some(owner) = first.owner().filter(|owner| !self.is_suspected(*owner)) {
+        if let Some(owner) = first.owner().filter(|owner| self.is_fit(*owner)) {
             return Ok(owner);
         }
         self.ask(file, Ask::Settle(first.epoch.next())).await?;
@@ -141,19 +143,19 @@ impl Core {
     async fn has_landed(self: &Rc<Self>, placing: Placing, due: Stamp) -> Result<bool> {
         let Placing { file, epoch, id, previous } = placing;
         if_planted!(AssumeRoundFailed, return Ok(false));
-        let edits = async || {
+        let state = async || {
             if !self.ask(file, Ask::Settle(epoch)).await? {
                 return Ok(None);
             }
-            match self.head_of(file).await? {
-                Some(head) => Ok(Some(self.read_frame(file.key, head).await?.state.edits)),
-                None => Ok::<_, Error>(None),
+            match self.store().head(file.key, file.id).await? {
+                Known::Yes(head) => Ok(Some(self.store().read_frame(file.key, head).await?.state)),
+                Known::No(_) => Ok::<_, Error>(None),
             }
         };
         let mut tries = 0;
-        let edits = loop {
-            match edits().await {
-                Ok(edits) => break edits.ok_or_else(removed)?,
+        let state = loop {
+            match state().await {
+                Ok(state) => break state.ok_or_else(removed)?,
                 Err(error) if tries >= OUTCOME_TRIES && self.now() >= due || self.leaving.get() => {
                     return Err(uncertain(format!(
                         "the round may yet land, but has not so far: {error}"
@@ -163,14 +165,13 @@ impl Core {
             }
             tries += 1;
         };
-        let remembers = edits.len() < REMEMBERED_EDITS
-            || [Some(id), previous].into_iter().flatten().any(|id| edits.contains(&id));
-        if !remembers {
+        let landed = state.edits.contains(&id);
+        if !landed && !state.remembers_all_after(previous) {
             return Err(uncertain(
                 "this rank was away too long to tell whether the round landed; `plait log` shows"
                     .into(),
             ));
         }
-        Ok(edits.contains(&id))
+        Ok(landed)
     }
 }

@@ -11,8 +11,10 @@ use rustix::io::Errno;
 use super::attempt::LONGEST_WAIT;
 use super::part::{Bond, cancelled};
 use super::{Call, Content, Landing, Offer, Stance, Verdict, Want, lost_task, removed, uncertain};
+use crate::error::Kind;
 use crate::format::frame::EditId;
 use crate::pointer::Pointer;
+use crate::protocol::editing::Editing;
 use crate::protocol::message::{Ask, File, Purpose, Reply, Request};
 use crate::protocol::owner::Job;
 use crate::protocol::runtime::Signal;
@@ -64,7 +66,7 @@ impl Seated {
 }
 
 impl Offer {
-    fn venue(&self) -> Venue {
+    pub(super) fn venue(&self) -> Venue {
         let (key, id) = match self.content {
             Content::Write(file, _) => (file.key, Some(file.id)),
             Content::Read { pointer, .. } => (pointer.key, None),
@@ -253,9 +255,15 @@ impl Core {
             }
             Content::Read { pointer, .. } => self.deal(pointer, &round).await,
         };
+        // A host that has no task of its own is not needed for the round.
+        let dispensable = round.iter().all(|seated| seated.rank != self.me);
         for (task, seated) in round.iter().enumerate() {
             seated.tell(match &ranges {
                 Ok(ranges) => Verdict::Done { start: ranges[task].0, end: ranges[task].1 },
+                Err(error) if dispensable && error.kind() == Kind::Fault => {
+                    self.confess(seated.rank, 0, error);
+                    Verdict::Again(error.clone())
+                }
                 Err(error) if error.errno() == Errno::AGAIN => Verdict::Again(error.clone()),
                 Err(error) => Verdict::Failed(error.clone()),
             });
@@ -271,7 +279,7 @@ impl Core {
         if landing.parts.iter().map(|(.., part)| u64::from(part.blocks)).sum::<u64>() > MAX_BLOCKS {
             return Err(Error::new(Errno::FBIG, "a round may have at most 4 TiB"));
         }
-        let job = Job::Edit(EditId(self.runtime.random()), Edit::Land(landing));
+        let job = Job::Edit(Editing::new(EditId(self.runtime.random()), Edit::Land(landing)));
         if self.ask(file, Ask::Barrier(Purpose::Sync)).await? && self.route(file, job, None).await?
         {
             return Ok(());
@@ -285,6 +293,10 @@ impl Core {
         pointer: Pointer,
         round: &[Rc<Seated>],
     ) -> Result<Vec<(u64, u64)>> {
+        // Until the offers are bound, another host can do what a sick one cannot.
+        if round.iter().all(|seated| seated.rank != self.me) {
+            pointer.era(&**self).await?;
+        }
         let id = self.runtime.random();
         let promises = round.iter().map(|seated| {
             self.call(
@@ -314,8 +326,8 @@ impl Core {
             Ok(start.saturating_add(total).min(len).max(start))
         };
         let moved = async { pointer.claim(&**self, end).await?.confirm(&**self).await };
-        let range = moved.await.map_err(|error| match error.errno() {
-            Errno::STALE => error,
+        let range = moved.await.map_err(|error| match (error.kind(), error.errno()) {
+            (Kind::Other, Errno::STALE) => error,
             _ => uncertain(format!("the pointer may have passed the round's shares: {error}")),
         })?;
         let mut next = range.start;

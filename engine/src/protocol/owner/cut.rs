@@ -71,7 +71,7 @@ impl Owner {
                     state.members.push(Member::new(stream));
                 }
                 Some(&holder) if holder != from && !proposal.progress.removed => {
-                    core.suspect(holder);
+                    core.suspect(holder, Some(self.file.key));
                     resumed.insert(stream, from);
                 }
                 _ => {}

@@ -13,16 +13,18 @@ use crate::format::frame::{Frame, Work};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item, Listing, Phase};
+use crate::protocol::Incident;
 use crate::protocol::holds::Hold;
 use crate::protocol::message::{Standing, Terms};
 use crate::protocol::runtime::backoff;
 use crate::protocol::stage::{Filling, Zone};
+use crate::store::Swap;
 use crate::{Error, Result};
 
 impl Owner {
     /// After this the epoch is the head, though not yet durable or finished.
     pub(super) async fn decide(&self, proposal: Proposal) -> Result<(), Halt> {
-        let Proposal { state, work, entries, index, shares, .. } = proposal;
+        let Proposal { state, work, entries, index, shares, editing, .. } = proposal;
         let (core, old) = (&self.core, self.head.get());
         let mut writers: Vec<_> = shares.iter().map(|(rank, _)| *rank).chain([core.me]).collect();
         writers.sort();
@@ -61,8 +63,16 @@ impl Owner {
             }
             _ => Phase::Writing { written: state.len },
         };
+        editing.inspect(|editing| editing.proposed(&self.frame().state, core.engage(&hold)));
         self.rename_head(Head { id: state.id, epoch: state.epoch, rank: core.me, at, phase })
             .await?;
+        if let Some(cause) = self.takeover.take() {
+            let (path, rank) = (String::from_utf8_lossy(&state.path), old.rank);
+            core.note(
+                Incident::Takeover,
+                format_args!("took {path:?} over from rank {rank:?}: {cause}"),
+            );
+        }
         self.durable.set(false);
         self.unconfirmed.replace(shares.iter().map(|(rank, _)| *rank).collect());
         self.shares.replace(shares);
@@ -114,19 +124,19 @@ impl Owner {
     pub(super) async fn rename_head(&self, new: Head) -> Result<(), Halt> {
         let (core, key, old) = (&self.core, self.file.key, self.head.get());
         for failures in 0.. {
-            let (from, to) = (Name::item(key, Item::Head(old)), Name::item(key, Item::Head(new)));
-            let Err(error) = core.run(Op::Rename { from, to }).await else { break };
-            match core.listing(key).await.map(|listing| listing.head()) {
-                Ok(Some(head)) if head == new => break,
-                Ok(head) if head != Some(old) || error.is_missing() => return Err(Halt::Deposed),
-                _ if failures == 0 => {}
-                _ => {
+            match core.store().swap_head(key, old, new).await {
+                Ok(Swap::Won) => break,
+                Ok(Swap::Lost) => return Err(Halt::Deposed),
+                Err(_) if failures == 0 => {}
+                Err(error) => {
                     self.admit();
                     self.fail(&error);
-                    if core.leaving.get() {
+                    if core.leaving.get() || self.is_outdated() {
                         return Err(Halt::Deposed);
                     }
-                    core.runtime.sleep(backoff(failures)).await;
+                    core.runtime
+                        .wait_until(core.now() + backoff(failures), &self.desk.changed)
+                        .await;
                 }
             }
         }
@@ -135,7 +145,10 @@ impl Owner {
     }
 
     pub(super) async fn sync_head(&self) -> Result<()> {
-        self.core.run(Op::SyncDir(Name::state(self.file.key))).await
+        self.core
+            .store()
+            .run(Op::SyncName(Name::item(self.file.key, Item::Head(self.head.get()))))
+            .await
     }
 
     /// Gives the file up: its state moves from this rank's stage log to the index, and it loses its pin
@@ -183,7 +196,7 @@ impl Owner {
                 _ => false,
             };
             if unused {
-                let _ = self.core.run(Op::Unlink(Name::item(self.file.key, *item))).await;
+                let _ = self.core.store().run(Op::Unlink(Name::item(self.file.key, *item))).await;
             }
         }
     }

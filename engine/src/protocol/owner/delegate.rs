@@ -105,7 +105,11 @@ impl Owner {
         let staying = |input: &&Input| {
             input.described.standing == Standing::Open || input.described_len() > 0
         };
-        let ranks = inputs.iter().filter(staying).map(|input| input.holder);
+        let ranks = inputs
+            .iter()
+            .filter(staying)
+            .map(|input| input.holder)
+            .filter(|rank| !self.core.is_sick(*rank));
         let mut ranks: Vec<RankId> =
             ranks.filter(|rank| *rank != me && !setbacks.passed_over.contains(rank)).collect();
         if ranks.is_empty() {

@@ -8,17 +8,18 @@ use futures::channel::oneshot;
 
 use super::Owner;
 use crate::backing::Anchor;
-use crate::format::frame::{EditId, Frame, Member};
+use crate::format::frame::{Frame, Member};
+use crate::protocol::Core;
+use crate::protocol::editing::Editing;
 use crate::protocol::message::{Answer, Ask, CutStream, File, Leg, Notice, Purpose, Request};
 use crate::protocol::runtime::Signal;
-use crate::protocol::{Core, Edit};
 use crate::{Epoch, Error, FileId, RankId, Result, Stamp};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Job {
     Ask(Ask),
     /// Only ever from this rank.
-    Edit(EditId, Edit),
+    Edit(Rc<Editing>),
 }
 
 pub struct Errand {
@@ -28,6 +29,8 @@ pub struct Errand {
     pub anchor: Option<Anchor>,
     /// The owner that this rank has reason to depose.
     pub over: Option<RankId>,
+    /// Why that owner could not serve, unless it stood back.
+    pub because: Option<Error>,
 }
 
 pub struct Waiter {
@@ -159,6 +162,12 @@ impl Owner {
         }
     }
 
+    /// Answers the request for one edit.
+    pub(super) fn refuse(&self, editing: &Editing, answer: Result<Answer>) {
+        let its = |waiter: &Waiter| matches!(&waiter.errand.job, Job::Edit(other) if other.id == editing.id);
+        self.extract(its).into_iter().for_each(|waiter| waiter.answer(answer.clone()));
+    }
+
     /// The ranks that should hear how an epoch ended.
     pub(super) fn audience(&self, frame: &Frame) -> BTreeSet<RankId> {
         let members = frame.state.members.iter().map(|member| member.holder);
@@ -188,7 +197,7 @@ impl Owner {
         let satisfied = self.extract(|waiter| {
             let first_cut = waiter.first_cut.filter(|(number, _)| *number <= progress.cut);
             match waiter.errand.job {
-                Job::Edit(id, _) => state.edits.contains(&id),
+                Job::Edit(ref editing) => editing.is_in(state),
                 Job::Ask(Ask::Join(_) | Ask::Merge { .. } | Ask::Watch) => first_cut.is_some(),
                 Job::Ask(Ask::Barrier(_)) => {
                     first_cut.is_some_and(|(_, at)| at <= progress.complete_to)

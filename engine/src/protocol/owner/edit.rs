@@ -1,13 +1,16 @@
 //! Truncations and positional writes, as epochs of their own.
 
+use std::rc::Rc;
+
 use super::desk::Job;
 use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::Result;
 use crate::format::envelope::Enveloped;
-use crate::format::frame::{EditId, Moment, Work};
+use crate::format::frame::{Moment, Work};
 use crate::format::index::Entry;
 use crate::protocol::Edit;
+use crate::protocol::editing::Editing;
 use crate::protocol::message::Terms;
 use crate::protocol::plan::Input;
 
@@ -15,9 +18,9 @@ use crate::protocol::plan::Input;
 const MAX_CARRIED: u64 = 128 << 10;
 
 impl Owner {
-    pub(super) fn next_edit(&self) -> Option<(EditId, Edit)> {
+    pub(super) fn next_edit(&self) -> Option<Rc<Editing>> {
         self.waiters.borrow().iter().find_map(|waiter| match &waiter.errand.job {
-            Job::Edit(id, edit) if waiter.errand.file == self.file => Some((*id, edit.clone())),
+            Job::Edit(editing) if waiter.errand.file == self.file => Some(editing.clone()),
             _ => None,
         })
     }
@@ -26,23 +29,29 @@ impl Owner {
     /// that is the only way forward.
     pub(super) fn can_truncate_instead(&self) -> bool {
         match (self.next_edit(), self.frame().work.appended()) {
-            (Some((id, Edit::Truncate(len))), Some(blocks)) => {
+            (Some(editing), Some(blocks)) if let Edit::Truncate(len) = editing.edit => {
                 self.durable.get()
-                    && !self.frame().state.edits.contains(&id)
+                    && !editing.is_in(&self.frame().state)
                     && blocks.first().is_some_and(|block| len <= block.offset)
             }
             _ => false,
         }
     }
 
-    pub(super) async fn edit(&self, id: EditId, edit: Edit) -> Result<(), Halt> {
-        let mut proposal = self.propose();
-        if proposal.state.edits.contains(&id) {
+    pub(super) async fn edit(&self, editing: Rc<Editing>) -> Result<(), Halt> {
+        let (mut proposal, edit) = (self.propose(), editing.edit.clone());
+        if editing.is_in(&proposal.state) {
+            editing.decided();
             return self.confirm(proposal.progress).await;
+        }
+        if let Err(error) = editing.start_over(&proposal.state, self.core.me) {
+            self.core.report(&error);
+            self.refuse(&editing, Err(error));
+            return Ok(());
         }
         self.inspect(&mut proposal).await?;
         if let Edit::Land(landing) = edit {
-            return self.land(id, landing, proposal).await;
+            return self.land(&editing, landing, proposal).await;
         }
         if proposal.state.pin.is_none() {
             // The edit was refused, since its anchor cannot pin the file.
@@ -61,6 +70,14 @@ impl Owner {
         if_planted!(TruncateUnderWriter, proposal.state.unconfirmed.clear());
         let unsafe_in_place = !proposal.state.unconfirmed.is_empty();
         let (core, state) = (&self.core, &mut proposal.state);
+        if unsafe_in_place
+            && !proposal.progress.removed
+            && !matches!(edit, Edit::Overwritten { .. })
+            && let Err(error) = self.update_path(&editing, state).await
+        {
+            self.refuse(&editing, Err(error));
+            return Ok(());
+        }
         let mut staged = None;
         match edit {
             Edit::Extend(len) if len <= state.len => {}
@@ -95,10 +112,13 @@ impl Owner {
                 proposal.entries.push(Entry::Overwrite { offset, len })
             }
         }
-        proposal.state.remember(id);
+        proposal.state.remember(editing.id);
+        proposal.editing = Some(editing.clone());
         self.deserted.set(!proposal.attended);
         self.decide(proposal).await?;
         drop(staged);
+        self.make_durable().await?;
+        editing.decided();
         self.conclude(progress).await
     }
 

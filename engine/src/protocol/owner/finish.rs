@@ -7,14 +7,14 @@ use futures::future::{join, join_all};
 
 use super::{Halt, Owner};
 use crate::Result;
-use crate::backing::Op;
+use crate::backing::{Op, Output, is_foreign};
 use crate::format::frame::{Block, Frame, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Phase};
+use crate::protocol::Incident;
 use crate::protocol::calls::is_silence;
 use crate::protocol::holds::Hold;
 use crate::protocol::message::Request;
-use crate::protocol::operations::missing_is_damage;
 
 impl Owner {
     pub(super) async fn finish(&self) -> Result<(), Halt> {
@@ -25,7 +25,7 @@ impl Owner {
             self.rename_head(Head { phase: Phase::Done, ..head }).await?;
         }
         if self.untidy.take()
-            && let Ok(listing) = self.core.listing(self.file.key).await
+            && let Ok(listing) = self.core.store().glance(self.file.key).await
         {
             self.sweep(&listing).await;
         }
@@ -55,7 +55,7 @@ impl Owner {
             Work::Truncate => {
                 self.core
                     .write_under(&hold, Op::SetLen { name: main()?, len: frame.state.len })
-                    .await?
+                    .await?;
             }
             Work::Move { old } => self.finish_move(&frame.state, *old).await?,
         }
@@ -63,10 +63,11 @@ impl Owner {
     }
 
     /// No byte of an epoch may reach the main file while a crash could still undo the decision.
-    async fn make_durable(&self) -> Result<()> {
+    pub(super) async fn make_durable(&self) -> Result<()> {
         if !self.durable.get() {
             self.sync_head().await?;
             self.durable.set(true);
+            self.core.holds.superseded(self.file, self.head.get().epoch);
         }
         Ok(())
     }
@@ -97,7 +98,13 @@ impl Owner {
                 Work::Truncate => self.prepare_move(&mut proposal.state).await?,
                 work => work.clone(),
             };
+            let (path, writers) =
+                (String::from_utf8_lossy(&frame.state.path), self.unconfirmed.borrow().clone());
             self.decide(proposal).await?;
+            self.core.note(
+                Incident::Rewrite,
+                format_args!("finishing an epoch of {path:?} that the ranks {writers:?} have not"),
+            );
             self.make_durable().await?;
         }
         own().ok_or(Halt::Deposed)
@@ -107,7 +114,7 @@ impl Owner {
     /// are saved first.
     async fn write_again(
         &self,
-        hold: &Hold,
+        hold: &Rc<Hold>,
         frame: &Frame,
         blocks: &[Block],
         appending: bool,
@@ -118,10 +125,10 @@ impl Owner {
         let cut_short = appending && blocks.first().is_some_and(|block| size < block.offset);
         for block in blocks {
             let _memory = core.buffers.acquire(2 * u64::from(block.len)).await;
-            let found = core
-                .read(name.clone(), block.offset, block.len as usize)
-                .await
-                .map_err(missing_is_damage)?;
+            let read = async || {
+                core.store().read(&name, block.offset, block.len as usize).await?.required(&name)
+            };
+            let mut found = read().await?;
             // Matching bytes are written all the same: after a failed sync they may be in a cache only.
             let bytes =
                 if block.matches(&found) { found.clone() } else { core.staged(block).await? };
@@ -129,20 +136,21 @@ impl Owner {
                 self.save(frame, "unwritten", block, bytes, "was truncated from outside").await?;
                 continue;
             }
-            if appending
-                && found.iter().zip(&bytes).any(|(found, ours)| found != ours && *found != 0)
-            {
-                self.save(frame, "outside", block, found, "was written to from outside").await?;
+            let extents = vec![(block.offset, bytes.clone())];
+            // While the file ends before the block does, more may come from outside.
+            if appending && found.len() < bytes.len() {
+                let append = Op::Append { name: name.clone(), extents: extents.clone() };
+                if let Output::Done = core.write_under(hold, append).await? {
+                    continue;
+                }
+                found = read().await?;
             }
-            core.write_under(
-                hold,
-                Op::Write {
-                    name: name.clone(),
-                    create: false,
-                    extents: vec![(block.offset, bytes)],
-                },
-            )
-            .await?;
+            if appending && is_foreign(&found, &bytes) {
+                let outside = without_room(found, &bytes);
+                self.save(frame, "outside", block, outside, "was written to from outside").await?;
+            }
+            core.write_under(hold, Op::Write { name: name.clone(), create: false, extents })
+                .await?;
         }
         Ok(())
     }
@@ -163,9 +171,10 @@ impl Owner {
         );
         let (name, len) = (Name::lost(&state.path, detail), bytes.len() as u64);
         self.core
+            .store()
             .run(Op::Write { name: name.clone(), create: true, extents: vec![(0, bytes)] })
             .await?;
-        self.core.found_lost(&state.path, what_happened, &name, len).await
+        self.core.found_lost(&state.path, what_happened, &name, len).await.map(drop)
     }
 
     /// Entries are written in turn, so that a reader of the index sees no gap. With `by_mergers`, the
@@ -187,4 +196,11 @@ impl Owner {
         }
         Ok(())
     }
+}
+
+/// What was found in a block's place, less the room that was made for it: zeros, and perhaps its last byte.
+fn without_room(found: Bytes, ours: &[u8]) -> Bytes {
+    let marked = found.len() == ours.len() && found.ends_with(&[0, ours[ours.len() - 1]]);
+    let rest = &found[..found.len() - usize::from(marked)];
+    found.slice(..rest.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1))
 }

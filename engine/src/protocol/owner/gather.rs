@@ -72,7 +72,8 @@ impl Owner {
         let mut bytes = BTreeMap::from([(me, 0)]);
         for (input, taken) in inputs.iter().zip(&plan.taken) {
             // A rank that has closed the file may be about to leave.
-            if *taken > 0 || input.described.standing == Standing::Open {
+            let staying = *taken > 0 || input.described.standing == Standing::Open;
+            if staying && !self.core.is_sick(input.holder) {
                 *bytes.entry(input.holder).or_default() += taken;
             }
         }
@@ -99,7 +100,8 @@ impl Owner {
                     staged.extend(blocks);
                     continue;
                 }
-                reply => self.staging_error(rank, reply, |holder| core.suspect(holder)),
+                reply => self
+                    .staging_error(rank, reply, |holder| core.suspect(holder, Some(self.file.key))),
             };
             failure = failure.filter(Error::is_no_space).or(Some(error));
         }

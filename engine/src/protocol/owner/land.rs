@@ -2,27 +2,25 @@
 
 use futures::future::join_all;
 
-use super::desk::Job;
 use super::proposal::Proposal;
 use super::{Halt, Owner};
 use crate::Error;
-use crate::format::frame::{EditId, Work};
+use crate::format::frame::Work;
 use crate::format::index::{Author, BatchBuilder, Entry, Origin};
+use crate::protocol::editing::Editing;
 use crate::protocol::message::{Answer, Reply, Request};
 use crate::protocol::ordered::{Call, Landing, Placing, lost_task};
 
 impl Owner {
     pub(super) async fn land(
         &self,
-        id: EditId,
+        editing: &Editing,
         Landing { after, parts }: Landing,
         mut proposal: Proposal,
     ) -> Result<(), Halt> {
-        let (core, state) = (&self.core, &mut proposal.state);
+        let (core, state, id) = (&self.core, &mut proposal.state, editing.id);
         let give_up = |answer: Result<Answer, Error>| {
-            let waiters =
-                self.extract(|waiter| matches!(waiter.errand.job, Job::Edit(its, _) if its == id));
-            waiters.into_iter().for_each(|waiter| waiter.answer(answer.clone()));
+            self.refuse(editing, answer);
             Ok(())
         };
         if state.pin.is_none() {

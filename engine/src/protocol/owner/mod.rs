@@ -26,7 +26,7 @@ use super::Core;
 use super::holds::Hold;
 use super::message::{Answer, Ask, File, Leg, Request, Ticket};
 use super::runtime::backoff;
-use crate::format::frame::{Frame, State};
+use crate::format::frame::{Frame, State, Work};
 use crate::format::listing::Head;
 use crate::{Error, FileKey, RankId, Result, Stamp};
 
@@ -84,6 +84,8 @@ struct Owner {
     setbacks: RefCell<delegate::Setbacks>,
     /// Nothing keeps the file active any more: the next round should put it to rest.
     deserted: Cell<bool>,
+    /// Why the file is being taken from its last owner, until it has been.
+    takeover: Cell<Option<Error>>,
     /// There may be pins in the state directory that no frame refers to.
     untidy: Cell<bool>,
 }
@@ -123,7 +125,7 @@ impl Core {
 
     /// Takes a file as it is, since its state cannot be read. Unmerged records go to `lost+found`.
     async fn give_up_state(&self, key: FileKey, head: Head, cause: &Error) -> Result<()> {
-        if self.remove_state(key, head, true).await? {
+        if self.store().remove_state(key, head, true).await?.is_some() {
             let message = format!(
                 "the state of inode {} is damaged ({cause}); its index is in lost+found",
                 key.0
@@ -144,7 +146,7 @@ impl Owner {
     ) -> Result<Option<Self>> {
         let (mut last, mut tries) = (None, 0);
         let (head, frame) = loop {
-            let Some(head) = core.listing(key).await?.head() else { return Ok(None) };
+            let Some(head) = core.store().listing(key).await?.head() else { return Ok(None) };
             let entitled = |Waiter { errand, .. }: &Waiter| {
                 let free = errand.from == core.me
                     && (head.owner().is_none() || head.owner() == errand.over);
@@ -155,7 +157,7 @@ impl Owner {
                 return Ok(None);
             }
             tries += 1;
-            match core.read_frame(key, head).await {
+            match core.store().read_frame(key, head).await {
                 Ok(frame) => break (head, frame),
                 Err(error) if !error.is_damage() => return Err(error),
                 Err(error) if tries > DAMAGE_TRIES => {
@@ -166,6 +168,9 @@ impl Owner {
             }
         };
         desk.news.set(None);
+        let deposes = |waiter: &&Waiter| waiter.errand.over == head.owner();
+        let takeover =
+            waiters.iter().filter(deposes).find_map(|waiter| waiter.errand.because.clone());
         // Otherwise each owner in turn would wait a whole deadline for the same dead rank.
         let State { members, unconfirmed, .. } = &frame.state;
         let absent = members.iter().filter(|member| member.missed || member.voided.is_some());
@@ -194,6 +199,7 @@ impl Owner {
             alone: Cell::new(false),
             setbacks: RefCell::default(),
             deserted: Cell::new(false),
+            takeover: Cell::new(takeover),
             untidy: Cell::new(true),
         }))
     }
@@ -301,6 +307,7 @@ impl Owner {
     /// Errors count as no change.
     async fn head_is_unchanged(&self) -> bool {
         self.core
+            .store()
             .listing(self.file.key)
             .await
             .ok()
@@ -332,13 +339,22 @@ impl Owner {
     /// Removes the file's state, which tells every member that it has ended.
     async fn remove(&self, discard: bool) -> Result<(), Halt> {
         let core = &self.core;
-        if core.remove_state(self.file.key, self.head.get(), false).await? {
-            let frame = self.frame();
+        let (store, frame, head) = (core.store(), self.frame(), self.head.get());
+        // Once the state is gone the file is written directly, so no crash may bring an edit back unfinished.
+        if matches!(frame.work, Work::Truncate | Work::Overwrite(_)) {
+            self.sync_head().await?;
+        }
+        if let Some(proof) = store.remove_state(self.file.key, head, false).await? {
             let mut ranks = self.audience(&frame);
             ranks.remove(&core.me);
             let leg = |to| Leg { to, request: Request::Gone { file: self.file, discard } };
             core.tell_all(ranks.into_iter().map(leg).collect());
-            core.take_gone(self.file, discard);
+            core.found_gone(self.file, discard, proof);
+            // That spares each of them a proof of its own.
+            let asks = |waiter: &Waiter| {
+                waiter.errand.file == self.file && matches!(waiter.errand.job, Job::Ask(_))
+            };
+            self.extract(asks).into_iter().for_each(|waiter| waiter.answer(Ok(Answer::Gone)));
         }
         Err(Halt::Deposed)
     }

@@ -7,35 +7,64 @@ use crate::backing::Op;
 use crate::format::frame::{Pin, State, Work};
 use crate::format::layout::Name;
 use crate::format::listing::Item;
-use crate::protocol::operations::unless_missing;
+use crate::protocol::editing::Editing;
+use crate::protocol::{Disk, Incident};
 use crate::{Error, FileKey, Result};
 
-fn unless_there(outcome: Result<()>) -> Result<()> {
-    outcome.or_else(|error| if error.errno() == Errno::EXIST { Ok(()) } else { Err(error) })
-}
+/// Blocks in one step of a copy. Other ranks would take one long step for a stall.
+const BLOCKS_PER_STEP: u64 = 4;
 
 impl Owner {
+    async fn find_name(&self, inode: u64, path: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(self.core.perform(Op::Find { inode, path: path.to_vec() }).await?.path())
+    }
+
+    /// Finds the file's name before a move is decided. If that takes long, other ranks go on with the
+    /// file, and the edit's next attempt need not look again.
+    pub(super) async fn update_path(&self, editing: &Editing, state: &mut State) -> Result<()> {
+        let path = editing.path.borrow().clone().unwrap_or_else(|| state.path.clone());
+        let Some(found) = self.find_name(state.inode, &path).await? else {
+            if self.stat_main(state).await?.links <= 1 {
+                return Ok(());
+            }
+            let path = String::from_utf8_lossy(&path);
+            let message =
+                format!("{path:?} has left the backing, and a silent rank may still write to it");
+            return Err(Error::new(Errno::XDEV, message));
+        };
+        state.path.clone_from(&found);
+        editing.path.replace(Some(found));
+        Ok(())
+    }
+
     /// Copies the first `state.len` bytes to a fresh inode, and makes `state` name it. What unconfirmed
     /// writers may write to those bytes meanwhile is what is there already.
     pub(super) async fn prepare_move(&self, state: &mut State) -> Result<Work> {
-        let (core, key) = (&self.core, self.file.key);
-        let old = state.required_pin()?;
-        let temp = Name::temp(core.me, core.runtime.serial());
+        let (core, store, key) = (&self.core, self.core.store(), self.file.key);
+        let (old, from, temp) = (state.required_pin()?, self.main_file(state)?, core.temp());
         self.untidy.set(true);
         let linked = async {
-            core.run(Op::Copy { from: self.main_file(state)?, to: temp.clone(), len: state.len })
-                .await?;
-            let stat = core.stat(temp.clone()).await?;
+            let (size, step) =
+                (self.stat_main(state).await?.size, BLOCKS_PER_STEP * core.settings.block);
+            for start in (0..size.min(state.len).max(1)).step_by(step as usize) {
+                let end = if start + step < size.min(state.len) { start + step } else { state.len };
+                store
+                    .run(Op::Copy { from: from.clone(), to: temp.clone(), range: start..end })
+                    .await?;
+            }
+            let stat = core.perform(Op::Stat(temp.clone())).await?.stat();
             let pin = Pin { inode: stat.inode, epoch: state.epoch, nonce: core.runtime.random() };
             for item in [Item::Swap(pin), Item::Pin(pin)] {
-                unless_there(
-                    core.run(Op::Link { from: temp.clone(), to: Name::item(key, item) }).await,
-                )?;
+                let linked = store.link(&temp, &Name::item(key, item)).await?.found();
+                linked.ok_or_else(|| Error::new(Errno::IO, format!("{temp} was removed")))?;
             }
-            self.sync_head().await.map(|()| (pin, stat.birth))
+            store
+                .run(Op::SyncName(Name::item(key, Item::Swap(pin))))
+                .await
+                .map(|()| (pin, stat.birth))
         };
         let linked = linked.await;
-        let _ = core.run(Op::Unlink(temp)).await;
+        let _ = store.unlink(&temp).await;
         let (pin, birth) = linked?;
         (state.inode, state.birth, state.pin) = (pin.inode, birth, Some(pin));
         state.unconfirmed.clear();
@@ -44,47 +73,86 @@ impl Owner {
 
     /// Each step is harmless when repeated. The swap link is used up by the rename, so that happens once.
     pub(super) async fn finish_move(&self, state: &State, old: Pin) -> Result<()> {
-        let (core, key) = (&self.core, self.file.key);
-        let pin = state.required_pin()?;
-        let kept = |link| Name::item(key, Item::Old { inode: old.inode, link });
+        let (store, item) = (self.core.store(), |item| Name::item(self.file.key, item));
+        let (pin, kept) =
+            (state.required_pin()?, |link| item(Item::Old { inode: old.inode, link }));
         for link in 0..2 {
-            let from = Name::item(key, Item::Pin(old));
-            unless_missing(unless_there(core.run(Op::Link { from, to: kept(link) }).await))?;
+            store.link(&item(Item::Pin(old)), &kept(link)).await?;
         }
         self.make_alias(state).await?;
-        let swap = Name::item(key, Item::Swap(pin));
-        unless_missing(
-            core.run(Op::Replace { swap, old: kept(0), path: state.path.clone() }).await,
-        )?;
-        unless_missing(core.run(Op::Unlink(Name::item(key, Item::Pin(old)))).await)?;
-        self.sync_head().await?;
+        // A link that the listing shows was there before, so this never counts too few of the user's.
+        let links = store.stat(&kept(0)).await?.required(&kept(0))?.links;
+        let items = store.glance(self.file.key).await?.items;
+        if !items.contains(&Item::Pin(pin)) {
+            return Err(Error::new(
+                Errno::IO,
+                format!("cannot list {}", Name::state(self.file.key)),
+            ));
+        }
+        let mut names = links.saturating_sub(2 + u32::from(items.contains(&Item::Pin(old))));
+        let mut path = state.path.clone();
+        if items.contains(&Item::Swap(pin)) {
+            let swap = item(Item::Swap(pin));
+            let found = if names == 0 { None } else { self.find_name(old.inode, &path).await? };
+            let op = match found {
+                Some(found) => {
+                    (path, names) = (found, names - 1);
+                    Op::Replace { swap: swap.clone(), inode: old.inode, path: path.clone() }
+                }
+                None if self.has_name(&kept(0), links - names).await? => {
+                    Op::Rename { from: swap.clone(), to: self.strand(state) }
+                }
+                None => Op::Unlink(swap.clone()),
+            };
+            store.on(&swap, op).await?;
+        }
+        store.run(Op::Unmark { inode: pin.inode, path }).await?;
+        store.run(Op::SyncName(item(Item::Pin(pin)))).await?;
         // The old inode stays, so that its number is not used again. Its bytes go unless it has another name.
-        if core.stat(kept(0)).await.is_ok_and(|stat| stat.links <= 2) {
-            let _ = core.run(Op::SetLen { name: kept(0), len: 0 }).await;
+        if names == 0 {
+            let _ = store.run(Op::Trim { name: kept(0), len: 0 }).await;
         }
         self.untidy.set(true);
+        let path = String::from_utf8_lossy(&state.path);
+        self.core.note(Incident::Move, format_args!("{path:?} has moved to a fresh inode, since a silent rank may still write to the old one"));
         Ok(())
+    }
+
+    async fn has_name(&self, kept: &Name, ours: u32) -> Result<bool> {
+        Ok(self.core.store().stat(kept).await?.required(kept)?.links > ours)
+    }
+
+    /// A name for a file whose own is outside the backing. With none, it would be dropped as removed.
+    fn strand(&self, state: &State) -> Name {
+        let name =
+            Name::lost(&state.path, format_args!("{:.16}.moved.{}", state.id, state.epoch.0));
+        let path = String::from_utf8_lossy(&state.path);
+        self.core.report(&Error::damaged(format!(
+            "{path:?} has left the backing; it goes on as {name}"
+        )));
+        name
     }
 
     /// Lets ranks find the state from the new inode's number.
     async fn make_alias(&self, state: &State) -> Result<()> {
-        let (core, new_key) = (&self.core, FileKey(state.inode));
+        let (store, new_key) = (self.core.store(), FileKey(state.inode));
         let alias = Item::Alias { key: self.file.key, id: self.file.id };
         for _ in 0..4 {
-            let listing = core.listing(new_key).await?;
+            let listing = store.glance(new_key).await?;
             if listing.items.contains(&alias) {
-                return Ok(());
+                return store.run(Op::SyncName(Name::state(new_key))).await;
             }
             // If the inode is still ours after the listing, what that shows belonged to a dead file.
             self.stat_main(state).await?;
-            if !listing.items.is_empty() {
-                core.clear(&listing).await?;
+            if !listing.is_empty() {
+                store.clear(&listing).await?;
             }
             let fill = async |dir: &Name| {
-                core.run(Op::Write { name: dir.join(alias), create: true, extents: Vec::new() })
+                store
+                    .run(Op::Write { name: dir.join(alias), create: true, extents: Vec::new() })
                     .await
             };
-            if core.place_state(new_key, &[alias], fill).await? {
+            if store.place_state((new_key, self.core.temp()), &[alias], fill).await? {
                 return Ok(());
             }
         }

@@ -1,5 +1,7 @@
 //! An epoch before it is decided, starting from the head and from the main file as it is found.
 
+use std::rc::Rc;
+
 use rustix::io::Errno;
 
 use super::desk::{Job, Progress};
@@ -9,9 +11,10 @@ use crate::format::frame::{Block, Pin, State, Unconfirmed, Work};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
 use crate::format::listing::Item;
+use crate::protocol::editing::Editing;
 use crate::protocol::message::{Ask, Ticket};
-use crate::protocol::operations::missing_is_damage;
 use crate::protocol::plan::Input;
+use crate::store::Known;
 use crate::{Error, RankId, Result, Stamp};
 
 /// An epoch that is not decided yet.
@@ -27,6 +30,8 @@ pub struct Proposal {
     pub attended: bool,
     /// A limit left records out.
     pub partial: bool,
+    /// The edit that it makes, which must learn that it may have been decided.
+    pub editing: Option<Rc<Editing>>,
 }
 
 impl Proposal {
@@ -72,6 +77,7 @@ impl Owner {
             progress,
             attended: false,
             partial: false,
+            editing: None,
         }
     }
 
@@ -99,7 +105,8 @@ impl Owner {
     }
 
     pub(super) async fn stat_main(&self, state: &State) -> Result<Stat> {
-        let stat = self.core.stat(self.main_file(state)?).await.map_err(missing_is_damage)?;
+        let name = self.main_file(state)?;
+        let stat = self.core.store().stat(&name).await?.required(&name)?;
         if stat.inode != state.inode {
             return Err(Error::damaged("the pin is a copy of the file, not a link to it"));
         }
@@ -135,20 +142,18 @@ impl Owner {
                 };
                 self.untidy.set(true);
                 let name = Name::item(self.file.key, Item::Pin(pin));
-                let stat = match self.core.pin(&anchor, name).await {
+                let stat = match self.core.store().pin(&anchor, &name).await? {
+                    Known::Yes(stat) => stat,
                     // The file has no name left. That fails only the requests that need a pin.
-                    Err(error)
-                        if error.errno() == Errno::NXIO && self.head_is_unchanged().await =>
-                    {
+                    Known::No(proof) => {
                         for waiter in self.extract(|waiter| {
                             waiter.errand.file == self.file && waiter.errand.anchor.is_some()
                         }) {
-                            waiter.answer(Err(error.clone()));
+                            waiter.answer(Err(Error::nameless(proof)));
                         }
                         proposal.progress.removed = true;
                         return Ok(());
                     }
-                    stat => stat?,
                 };
                 (state.pin, state.path) = (Some(pin), anchor.path);
                 stat
@@ -157,11 +162,21 @@ impl Owner {
         proposal.progress.removed = stat.links <= 1;
         // An unfinished epoch has left the size anywhere.
         if self.head.get().is_finished() {
-            if stat.size < state.len {
+            let shrunk = std::mem::replace(&mut state.len, stat.size) > stat.size;
+            if shrunk {
                 proposal.entries.push(Entry::Truncate { len: stat.size });
                 state.indexed &= stat.size > 0;
             }
-            state.len = stat.size;
+            // The offsets that were cut off are about to be given to other bytes.
+            if shrunk && !state.unconfirmed.is_empty() {
+                proposal.work = self.prepare_move(state).await?;
+                self.decide(std::mem::replace(proposal, self.propose())).await?;
+                self.conclude(Progress::default()).await?;
+                return Err(Halt::Retry(Error::new(
+                    Errno::AGAIN,
+                    "the file keeps being truncated from outside",
+                )));
+            }
         }
         Ok(())
     }

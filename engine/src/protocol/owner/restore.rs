@@ -22,7 +22,8 @@ impl Owner {
         let (core, key, old) = (&self.core, self.file.key, self.frame());
         let decided_here = self.hold.borrow().is_some();
         let Some(old_pin) = old.state.pin.filter(|_| decided_here) else { return Ok(()) };
-        let listing = core.listing(key).await?;
+        let store = core.store();
+        let listing = store.glance(key).await?;
         // A state that a rank removes loses its pin too.
         let headless = listing.head().is_none() && listing.items.contains(&Item::Pin(old_pin));
         if !headless || old.state.members.is_empty() || !self.is_as_decided().await? {
@@ -40,13 +41,15 @@ impl Owner {
         // Placing a whole directory, unlike adding a head to the old one, can succeed for one rank only.
         let fill = async |dir: &Name| {
             for (from, to) in links {
-                core.run(Op::Link { from: Name::item(key, from), to: dir.join(to) }).await?;
+                store.run(Op::Link { from: Name::item(key, from), to: dir.join(to) }).await?;
             }
             let extents = vec![(0, Entry::Snapshot(state).encode().into())];
-            core.run(Op::Write { name: dir.join(Item::Head(head)), create: true, extents }).await?;
-            core.clear(&listing).await
+            store
+                .run(Op::Write { name: dir.join(Item::Head(head)), create: true, extents })
+                .await?;
+            store.clear(&listing).await
         };
-        if core.place_state(key, &items, fill).await? {
+        if store.place_state((key, core.temp()), &items, fill).await? {
             let path = String::from_utf8_lossy(&old.state.path);
             core.report(&Error::damaged(format!(
                 "the index of {path:?} was deleted; a new one starts at byte {}",
@@ -71,7 +74,12 @@ impl Owner {
         };
         let name = self.main_file(&frame.state)?;
         for block in blocks {
-            let bytes = self.core.read(name.clone(), block.offset, block.len as usize).await?;
+            let bytes = self
+                .core
+                .store()
+                .read(&name, block.offset, block.len as usize)
+                .await?
+                .required(&name)?;
             if !block.matches(&bytes) {
                 return Ok(false);
             }

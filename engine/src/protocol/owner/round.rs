@@ -24,8 +24,8 @@ impl Owner {
                 }
             }
         }
-        if let Some((id, edit)) = self.next_edit() {
-            return self.edit(id, edit).await;
+        if let Some(editing) = self.next_edit() {
+            return self.edit(editing).await;
         }
         let mut proposal = self.propose();
         self.inspect(&mut proposal).await?;
@@ -84,7 +84,7 @@ impl Owner {
 
     /// Answers without an epoch. Only the backing can say that this rank has missed none.
     pub(super) async fn confirm(&self, progress: Progress) -> Result<(), Halt> {
-        let listing = self.core.listing(self.file.key).await?;
+        let listing = self.core.store().listing(self.file.key).await?;
         if listing.head() != Some(self.head.get()) {
             return Err(Halt::Deposed);
         }

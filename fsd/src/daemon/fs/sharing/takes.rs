@@ -12,8 +12,9 @@ use plaitfs_client::{self as client, Amount};
 use plaitfs_engine::backing::{Op, Output, birth_of, random_bytes};
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::pointer::{Pointer, Store};
+use plaitfs_engine::pointer::{Driver, Pointer};
 use plaitfs_engine::protocol::Command;
+use plaitfs_engine::store::Disk;
 use plaitfs_engine::{Context, Error, RankId, Result};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -35,11 +36,13 @@ struct Direct<'a> {
     since: Instant,
 }
 
-impl Store for Direct<'_> {
+impl Disk for Direct<'_> {
     async fn perform(&self, op: Op) -> Result<Output> {
         self.fs.backing.perform(&op)
     }
+}
 
+impl Driver for Direct<'_> {
     async fn jitter(&self, limit: Duration) -> Result<()> {
         std::thread::sleep(limit.mul_f64(self.random() as f64 / u64::MAX as f64));
         self.fs.go_on(self.caller, self.since)

@@ -7,10 +7,17 @@ use plaitfs_engine::journal::Source;
 use plaitfs_engine::protocol::Command;
 
 use crate::daemon::{Alive, Mount, Sim};
+use crate::run::run_story;
+use crate::scenario::Scenario;
 use crate::user::Open;
 use crate::world::{MILLI, SECOND, World};
 
-pub async fn story(sim: Sim) {
+#[test]
+fn appends_through_open_handles_outlive_the_deletion_of_the_index() {
+    (0..100).for_each(|seed| _ = run_story(seed, Scenario::calm, story));
+}
+
+async fn story(sim: Sim) {
     let mut handles = Vec::new();
     for node in 0..sim.with(|world| world.scenario.nodes) {
         let mount = Mount::launch(&sim, node);

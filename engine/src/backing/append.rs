@@ -1,0 +1,54 @@
+//! Writes an epoch's bytes at the end of a main file, to which someone may be appending from outside.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use rustix::fs::{self, FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use super::disk::{read_fully, write_extents};
+use super::{Backing, Output};
+use crate::Result;
+use crate::format::layout::Name;
+
+/// An outside append starts where the file ended, so one that reaches into an extent covers its start.
+const INSPECTED: usize = 4096;
+
+/// Whether `found` has anything but holes and the bytes that belong there.
+pub fn is_foreign(found: &[u8], ours: &[u8]) -> bool {
+    found.iter().zip(ours).any(|(found, ours)| found != ours && *found != 0)
+}
+
+/// Lengthens a file to `end`, and never shortens it. The backing orders that with its own appends.
+fn grow(file: &File, size: u64, (offset, bytes): &(u64, Bytes)) -> std::io::Result<()> {
+    let last = offset + bytes.len() as u64 - 1;
+    match fs::fallocate(file, FallocateFlags::empty(), size, last + 1 - size) {
+        // This can cost an outside append one byte, if it comes in the same instant and reaches so far.
+        Err(Errno::OPNOTSUPP) => file.write_all_at(&bytes[bytes.len() - 1..], last),
+        grown => Ok(grown?),
+    }
+}
+
+impl Backing {
+    pub(super) fn append(&self, name: &Name, extents: &[(u64, Bytes)]) -> Result<Output> {
+        let file = self.open_file(name, OFlags::RDWR)?;
+        let size = file.metadata()?.len();
+        let end = |(offset, bytes): &(u64, Bytes)| offset + bytes.len() as u64;
+        // NFS has no atomic appends to be ordered with.
+        let grows = !self.caches_names();
+        if let Some(last) = extents.last().filter(|last| grows && size < end(last)) {
+            grow(&file, size, last)?;
+        }
+        for extent @ (offset, bytes) in extents.iter().filter(|(offset, _)| grows || *offset < size)
+        {
+            // Ranks leave the file's end only at the end of an extent.
+            if (offset + 1..end(extent)).contains(&size)
+                || is_foreign(&read_fully(&file, *offset, bytes.len().min(INSPECTED))?, bytes)
+            {
+                return Ok(Output::Occupied);
+            }
+        }
+        write_extents(&file, extents)
+    }
+}

@@ -1,0 +1,125 @@
+//! An edit is made once, however long its rank is away, and whatever a crash undoes.
+
+use futures::future::join;
+use plaitfs_engine::protocol::Command;
+
+use super::{Writer, tell, tell_with, write_and_rest};
+use crate::daemon::{Alive, Mount, Sim};
+use crate::ledger::Change;
+use crate::traps::When;
+use crate::user::Open;
+use crate::world::{MILLI, SECOND};
+
+impl Writer {
+    /// Leaves this rank killed, in the middle of writing an epoch, and the file with `next`.
+    pub(super) async fn stop_in_a_write(&self, next: &Writer) -> Alive {
+        let (mount, sim) = (&self.mount, &self.mount.sim);
+        self.open.apply(Change::Truncate(0)).await?;
+        let caught = sim.trap(mount.node, When::Before, &["write", "pin."]);
+        self.append();
+        let syncing = mount.attempt(Command::Sync(None));
+        let _ = join(syncing, async { (caught.await, sim.world().kill(mount.node)) }).await;
+        next.add().await.map(drop)
+    }
+}
+
+/// The first rank is stopped in a truncation, while another adds a record and makes more edits than a
+/// frame remembers. Says whether the truncation succeeded, and whether the record is left.
+async fn overtaken(
+    sim: &Sim,
+    mounts: &[Mount],
+    when: When,
+    words: &'static [&'static str],
+) -> Alive<(bool, bool)> {
+    let other = Writer::new(&mounts[1], 0).await?;
+    other.add().await?;
+    let (open, caught) = (Open::new(&mounts[0], 0), sim.trap(0, when, words));
+    let meanwhile = async {
+        let caught = caught.await;
+        let record = other.add().await?;
+        let offset = sim.world().ledger.files[0].records.last().unwrap().0;
+        for count in 0..40 {
+            assert!(other.open.apply(Change::Overwrite(offset, b'A' + count % 26)).await?);
+        }
+        caught.release(sim);
+        Alive::Ok(record)
+    };
+    let (truncated, record) = join(open.apply(Change::Truncate(0)), meanwhile).await;
+    let record = record?;
+    Ok((truncated?, sim.world().ledger.files[0].records.iter().any(|(_, kept)| *kept == record)))
+}
+
+#[test]
+fn a_truncation_that_was_made_is_not_made_again() {
+    tell(async |sim, mounts| {
+        assert_eq!(overtaken(sim, mounts, When::After, &["truncate", "pin."]).await?, (true, true));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_truncation_that_may_have_been_made_fails_and_is_not_made_again() {
+    tell(async |sim, mounts| {
+        assert_eq!(overtaken(sim, mounts, When::After, &["rename", "head."]).await?, (false, true));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_truncation_that_was_never_decided_is_made_afterwards() {
+    tell(async |sim, mounts| {
+        assert_eq!(
+            overtaken(sim, mounts, When::Before, &["rename", "head."]).await?,
+            (true, false)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_crash_brings_back_no_truncation_of_a_file_that_has_since_been_written_directly() {
+    tell_with(
+        |scenario| scenario.rates.crash = f64::MIN_POSITIVE,
+        async |sim, mounts| {
+            write_and_rest(&mounts[0], 0).await?;
+            let open = Open::new(&mounts[0], 0);
+            assert!(open.apply(Change::Truncate(0)).await?);
+            sim.sleep(200 * MILLI).await;
+            let inode = sim.with(|world| {
+                assert_eq!(world.server.keys(), [], "the state is still there");
+                let inode = open.inode;
+                world.ledger.files[0].tampered = true;
+                world.server.inodes[inode].write(0, b"results", true);
+                world.crash_losing(1.0);
+                inode
+            });
+            Open::new(&mounts[1], 0).read().await?;
+            sim.sleep(5 * SECOND).await;
+            let world = sim.world();
+            let name = world.server.path_of(world.server.inodes[inode].number);
+            assert_eq!(
+                (name, &world.server.inodes[inode].bytes[..]),
+                (Some("file0"), &b"results"[..])
+            );
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_file_that_was_renamed_moves_under_its_new_name() {
+    tell(async |sim, mounts| {
+        let (editor, silent) =
+            (Writer::new(&mounts[1], 0).await?, Writer::new(&mounts[2], 0).await?);
+        silent.stop_in_a_write(&editor).await?;
+        editor.open.rename().await?;
+        assert!(editor.open.apply(Change::Truncate(0)).await?);
+        editor.add().await?;
+        assert_eq!(
+            sim.world().server.path_of(editor.open.anchor.inode),
+            None,
+            "the file has not moved"
+        );
+        Ok(())
+    });
+}

@@ -1,0 +1,126 @@
+//! One rank's view of the backing goes wrong for good, in each way and in each of its roles.
+
+use futures::future::join;
+use plaitfs_engine::protocol::Command;
+
+use super::{Writer, tell, tell_with};
+use crate::daemon::{Alive, Mount, Sim};
+use crate::ledger::Change;
+use crate::sickness::{Calls, ERRORS, Symptom};
+use crate::traps::When;
+use crate::world::{MILLI, SECOND, Time};
+
+const DEADLINE: Time = 2 * SECOND;
+
+fn symptoms() -> impl Iterator<Item = Symptom> {
+    let failures = ERRORS
+        .into_iter()
+        .flat_map(|errno| [Calls::All, Calls::Changes].map(|calls| Symptom::Fails(errno, calls)));
+    [Symptom::Hangs, Symptom::Crawls(500 * MILLI), Symptom::Crawls(1900 * MILLI)]
+        .into_iter()
+        .chain(failures)
+}
+
+/// Rank 0 falls sick with most of an epoch's bytes, while `owner` has the file.
+async fn others_go_on(sim: &Sim, mounts: &[Mount], symptom: Symptom, owner: usize) -> Alive {
+    let mut writers = Vec::new();
+    for mount in mounts {
+        writers.push(Writer::new(mount, 0).await?);
+    }
+    writers[owner].open.apply(Change::Truncate(0)).await?;
+    let began = sim.now();
+    sim.world().nodes[0].sickness = Some((symptom, began + 60 * SECOND));
+    let pending: Vec<_> = (0..12).map(|_| writers[0].append()).collect();
+    writers[1].add().await?;
+    writers[2].add().await?;
+    assert!(
+        sim.now() - began < 2 * DEADLINE,
+        "{symptom:?} held the others up for {} ns",
+        sim.now() - began
+    );
+    let shown = |record: &usize| sim.world().ledger.records[*record].shown.is_some();
+    assert!(pending.iter().all(shown), "the sick rank's records were left out");
+    if owner == 0 {
+        let peers = mounts[1].status().peers;
+        assert_eq!(peers.iter().filter(|peer| peer.sick && peer.reachable).count(), 1, "{peers:?}");
+    }
+    sim.sleep(60 * SECOND).await;
+    Ok(())
+}
+
+#[test]
+fn the_others_go_on_within_two_deadlines_whatever_is_wrong_with_a_sick_rank() {
+    for (symptom, owner) in symptoms().flat_map(|symptom| [(symptom, 0), (symptom, 1)]) {
+        tell(async move |sim, mounts| others_go_on(sim, mounts, symptom, owner).await);
+    }
+}
+
+#[test]
+fn no_error_of_any_length_sets_a_record_aside() {
+    for errno in ERRORS {
+        tell(async move |sim, mounts| {
+            let writer = Writer::new(&mounts[0], 0).await?;
+            writer.add().await?;
+            let (record, until) = (writer.append(), sim.now() + 120 * SECOND);
+            sim.world().nodes[0].sickness = Some((Symptom::Fails(errno, Calls::All), until));
+            while sim.now() + 10 * SECOND < until {
+                let synced = mounts[0].attempt(Command::Sync(None)).await?;
+                assert_eq!(synced.map_err(|error| error.errno()), Err(errno));
+                assert!(mounts[0].status().sickness.is_some());
+                sim.sleep(7 * SECOND).await;
+            }
+            sim.sleep(20 * SECOND).await;
+            assert!(
+                sim.world().ledger.records[record].shown.is_some(),
+                "it did not recover by itself"
+            );
+            assert_eq!(mounts[0].status().sickness, None);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_backing_that_is_slow_for_everyone_makes_nobody_sick() {
+    tell_with(
+        |scenario| scenario.settings.epoch_records = 100,
+        async |sim, mounts| {
+            let (owner, other) =
+                (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+            owner.open.apply(Change::Truncate(0)).await?;
+            let slow = Some((Symptom::Crawls(3 * SECOND), sim.now() + 100 * SECOND));
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = slow);
+            other.add().await?;
+            other.add().await?;
+            let status = mounts[1].status();
+            assert!(status.incidents.is_empty(), "{status:?}");
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = None);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn ranks_that_take_turns_to_fail_on_a_full_backing_can_still_truncate() {
+    tell(async |sim, mounts| {
+        let writers = [Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?];
+        for writer in &writers {
+            writer.open.apply(Change::Truncate(0)).await?;
+            writer.add().await?;
+        }
+        let caught = sim.trap(1, When::After, &["rename", "head."]);
+        writers.iter().for_each(|writer| _ = writer.append());
+        let caught = caught.await;
+        sim.world().server.full = true;
+        caught.release(sim);
+        sim.sleep(150 * SECOND).await;
+        let truncated = sim.trap(0, When::After, &["truncate", "pin."]);
+        let freeing = async {
+            let truncated = truncated.await;
+            sim.world().server.full = false;
+            truncated.release(sim);
+        };
+        assert!(join(writers[0].open.apply(Change::Truncate(0)), freeing).await.0?);
+        writers[0].add().await.map(drop)
+    });
+}

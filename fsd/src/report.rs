@@ -1,5 +1,6 @@
 //! What a rank reports of itself. `plait status --json` prints this, so fields are only ever added.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use plaitfs_engine::{RankId, protocol};
@@ -25,6 +26,10 @@ pub struct RankReport {
     /// The files that this rank appends to, or has just closed.
     pub files: u64,
     pub last_error: Option<String>,
+    /// What is wrong with this rank's view of the backing, while something is.
+    pub sickness: Option<String>,
+    /// How often each has happened. One that has not is left out.
+    pub incidents: BTreeMap<String, u64>,
     pub counters: Counters,
     pub provider: String,
     pub rails: Vec<RailReport>,
@@ -73,6 +78,8 @@ pub struct PeerReport {
     pub rank: RankId,
     pub host: String,
     pub reachable: bool,
+    /// Its view of the backing has lately hung or failed.
+    pub sick: bool,
     /// For each of this rank's rails, whether the peer answered on it when last asked.
     pub rails_up: Vec<bool>,
     /// The most by which its records and this rank's can be out of order, once that has been measured.

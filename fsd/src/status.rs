@@ -39,6 +39,8 @@ pub fn show(path: &Path, json: bool, watch: bool) -> Result<()> {
 
 fn describe_rank(report: &RankReport) -> String {
     let RankReport { journal, counters, .. } = report;
+    let incidents: Vec<_> =
+        report.incidents.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
     let facts = [
         ("rank", format!("{} on {}, process {}", report.rank, report.host, report.pid)),
         ("mount", format!("{} at {}", report.backing.display(), report.mountpoint.display())),
@@ -70,6 +72,11 @@ fn describe_rank(report: &RankReport) -> String {
                 counters.merge.epochs
             ),
         ),
+        (
+            "backing",
+            report.sickness.as_ref().map_or("sound".into(), |symptom| format!("SICK: {symptom}")),
+        ),
+        ("incidents", if incidents.is_empty() { "none".into() } else { incidents.join(", ") }),
         ("last error", report.last_error.clone().unwrap_or_else(|| "none".into())),
     ];
     let mut text = table(facts.map(|(name, value)| vec![name.to_owned(), value])) + "\n";
@@ -87,7 +94,11 @@ fn describe_rank(report: &RankReport) -> String {
         [titles(&["RAIL", "ADDRESS", "HEALTH", "SENT", "RECEIVED"])].into_iter().chain(rails),
     );
     let peers = report.peers.iter().map(|peer| {
-        let health = if peer.reachable { "reachable" } else { "SILENT" };
+        let health = match (peer.reachable, peer.sick) {
+            (false, _) => "SILENT",
+            (true, true) => "SICK",
+            (true, false) => "reachable",
+        };
         let rails =
             format!("{}/{}", peer.rails_up.iter().filter(|up| **up).count(), report.rails.len());
         vec![

@@ -1,6 +1,7 @@
 //! What `plait status --json` prints. Declared apart from the product's types, so that a change of
 //! format fails the tests.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -16,6 +17,8 @@ pub struct Status {
     pub journal: Journal,
     pub backlog_bytes: u64,
     pub last_error: Option<String>,
+    pub sickness: Option<String>,
+    pub incidents: BTreeMap<String, u64>,
     pub counters: Counters,
     pub rails: Vec<Rail>,
     pub peers: Vec<Peer>,
@@ -55,5 +58,6 @@ pub struct Peer {
     pub rank: String,
     pub host: String,
     pub reachable: bool,
+    pub sick: bool,
     pub clock_error_ns: Option<u64>,
 }

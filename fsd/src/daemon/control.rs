@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use plaitfs::control::{MAX_LINE, MERGE_TIME, Request, Response, at_socket, from_line, to_line};
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Context, Error, Result};
+use plaitfs_engine::{Context, Error, Result, Watch};
 use rustix::fs::{AtFlags, statat};
 use rustix::io::Errno;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -44,7 +44,7 @@ pub async fn serve(listener: UnixListener, mounted: Rc<Mounted>) {
 }
 
 async fn converse(stream: UnixStream, mounted: Rc<Mounted>) {
-    let (mut stream, mut leased) = (BufReader::new(stream), false);
+    let (mut stream, mut leased) = (BufReader::new(stream), None);
     loop {
         let mut line = Vec::new();
         if !matches!((&mut stream).take(MAX_LINE).read_until(b'\n', &mut line).await, Ok(1..)) {
@@ -57,7 +57,7 @@ async fn converse(stream: UnixStream, mounted: Rc<Mounted>) {
             break;
         }
     }
-    if leased && end_lease(&mounted) {
+    if leased.is_some() && end_lease(&mounted) {
         abandon(&mounted).await;
     }
 }
@@ -78,15 +78,17 @@ pub async fn abandon(mounted: &Mounted) {
 async fn respond(
     mounted: &Mounted,
     request: Request,
-    leased: &mut bool,
+    leased: &mut Option<Watch>,
     reprieve: &mut Reprieve,
 ) -> Result<Response> {
     let sync_all =
         async |limit| within(limit, mounted.rank.engine.command(Command::Sync(None))).await;
+    let losses = &mounted.rank.journal.losses;
     match request {
         Request::Status => return Ok(Response::Status(Box::new(mounted.report().await))),
         Request::Sync { file: None, timeout } => {
             sync_all(timeout).await.context(|| "cannot sync")?;
+            losses.check(None, &losses.watch())?;
         }
         Request::Sync { file: Some(file), timeout } => {
             within(timeout, sync_file(mounted, file.clone()))
@@ -97,17 +99,24 @@ async fn respond(
             let started = Instant::now();
             sync_all(timeout).await.context(|| "still mounted, with the journal kept")?;
             end(mounted, false, timeout.saturating_sub(started.elapsed()), reprieve).await?;
+            losses
+                .check(None, &Watch::default())
+                .context(|| "unmounted, but not all was merged")?;
         }
         Request::Lease if mounted.leaving.get() => return Err(leaving()),
+        Request::Lease if leased.is_some() => {}
         Request::Lease => {
-            mounted.leases.update(|count| count + usize::from(!std::mem::replace(leased, true)))
+            *leased = Some(losses.watch());
+            mounted.leases.update(|count| count + 1)
         }
         Request::Release { timeout } => {
-            if std::mem::take(leased) && end_lease(mounted) {
+            let lease = leased.take();
+            if lease.is_some() && end_lease(mounted) {
                 end(mounted, true, timeout, reprieve).await?;
             } else {
                 sync_all(timeout).await?;
             }
+            losses.check(None, &lease.unwrap_or_else(|| losses.watch()))?;
         }
     }
     Ok(Response::Done)
@@ -153,5 +162,6 @@ async fn sync_file(mounted: &Mounted, path: OsString) -> Result<()> {
         engine.command(Command::Barrier { key: listing.key, id: head.id, reading: false }).await?;
         engine.command(Command::Sync(Some(listing.key))).await?;
     }
-    Ok(())
+    let losses = &mounted.rank.journal.losses;
+    losses.check(Some(listing.key), &losses.watch())
 }

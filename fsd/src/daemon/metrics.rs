@@ -138,6 +138,16 @@ fn render(report: &RankReport) -> String {
             report.peers.iter().filter(|peer| !peer.reachable).count() as f64,
         ),
         (
+            "sick_peers",
+            "Peers whose view of the backing has lately hung or failed.",
+            report.peers.iter().filter(|peer| peer.sick).count() as f64,
+        ),
+        (
+            "sick",
+            "Whether this rank's view of the backing hangs or fails.",
+            f64::from(report.sickness.is_some()),
+        ),
+        (
             "clock_error_seconds",
             "The greatest clock error towards a peer.",
             seconds(report.peers.iter().filter_map(|peer| peer.clock_error_ns).max().unwrap_or(0)),
@@ -157,6 +167,9 @@ fn render(report: &RankReport) -> String {
             })
             .collect()
     };
+    let incidents =
+        report.incidents.iter().map(|(kind, count)| (label("kind", kind), *count as f64));
+    family("incidents_total", "Takeovers, suspicions and the like.", incidents.collect());
     family("rail_up", "Whether the rail is healthy.", rails(|rail| rail.healthy.into()));
     family("rail_sent_bytes_total", "Bytes sent on the rail.", rails(|rail| rail.sent_bytes));
     family(

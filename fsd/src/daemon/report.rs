@@ -40,6 +40,7 @@ impl Rank {
             rank: peer.rank,
             host: self.hosts.borrow().get(&peer.rank).cloned().unwrap_or_default(),
             reachable: peer.reachable,
+            sick: peer.sick,
             rails_up: rails_up.get(&peer.rank.0).map_or(Vec::new(), |up| up.to_vec()),
             clock_error_ns: peer.clock_error.map(|error| error.as_nanos() as u64),
         });
@@ -74,6 +75,12 @@ impl Rank {
                 .map(|error| error.to_string())
                 .or_else(|| self.damage.clone())
                 .or_else(refusal),
+            sickness: status.sickness.or_else(|| self.heartbeat_trouble()),
+            incidents: status
+                .incidents
+                .iter()
+                .map(|(kind, count)| (kind.name().into(), *count))
+                .collect(),
             counters: Counters {
                 appended_records: usage.appended_records,
                 appended_bytes: usage.appended_bytes,

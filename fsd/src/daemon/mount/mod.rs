@@ -18,7 +18,7 @@ use plaitfs::report::RankReport;
 use plaitfs_config::Config;
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Context, Error, Result};
+use plaitfs_engine::{Context, Error, Result, Watch};
 use rustix::io::Errno;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
@@ -189,7 +189,7 @@ impl Running {
             let _ = reply.send((outcome.clone(), passing));
             let _ = timeout(LAST_WORDS, passed).await;
         }
-        outcome
+        outcome.and(rank.journal.losses.check(None, &Watch::default()))
     }
 }
 

@@ -115,3 +115,18 @@ fn a_wait_for_a_lock_can_be_interrupted_and_a_dead_ranks_lock_is_freed() {
     cluster[0].kill();
     cluster[1].bash("flock lock true").succeeds();
 }
+
+#[test]
+fn an_append_waits_for_the_holder_of_a_lease_on_the_main_file() {
+    let cluster = Cluster::of(1).local_backing().start();
+    let script = "import fcntl, os, signal, subprocess, sys
+leased = os.open(sys.argv[1], os.O_RDONLY | os.O_CREAT)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+writer = subprocess.Popen('echo line >> mount0/f', shell=True)
+signal.sigwait([signal.SIGIO])
+fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+sys.exit(writer.wait())";
+    cluster.command("python3").args(["-c", script]).arg(cluster.main_file("f")).succeeds();
+    assert_eq!(cluster[0].read("f"), "line\n");
+}

@@ -193,10 +193,14 @@ impl Fs {
 
     pub fn write(&self, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>) -> Result<()> {
         let handle = self.handle(piece.handle)?;
+        let appends = piece.is_append(&handle);
         if piece.drop_privileges {
+            if self.site_wide && !appends {
+                // Another rank may have changed the mode, and the backing lets root's writes keep it.
+                self.current(caller, &handle)?;
+            }
             self.drop_privileges(&handle.node)?;
         }
-        let appends = piece.is_append(&handle);
         if appends {
             self.offer(caller, &handle, piece, |append| self.append(caller, &handle, append))?;
         } else {

@@ -1,6 +1,6 @@
 //! Attributes: what `stat` shows of a file that is being merged, and how they are changed.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -63,6 +63,15 @@ pub fn kind(stat: &Statx) -> FileType {
     FileType::from_raw_mode(stat.stx_mode.into())
 }
 
+fn mode_of(stat: &Statx) -> Mode {
+    Mode::from_raw_mode(stat.stx_mode.into())
+}
+
+/// What a write by an unprivileged process leaves of a mode.
+fn disarmed(mode: Mode) -> Mode {
+    mode - Mode::SUID - if mode.contains(Mode::XGRP) { Mode::SGID } else { Mode::empty() }
+}
+
 impl Node {
     /// Whether a write may have to clear set-user-id or set-group-id, which only the kernel can tell.
     pub(super) fn is_privileged(&self) -> bool {
@@ -74,6 +83,7 @@ impl Fs {
     /// An active file has a pin, so one that was found by name and has one link costs nothing more.
     /// Otherwise be `thorough`: the one link may be the pin.
     pub(super) fn view(&self, node: &Node, stat: Statx, thorough: bool) -> Result<View> {
+        node.mode.store(stat.stx_mode.into(), Relaxed);
         let may_be_active = stat.stx_nlink > 1 || thorough || self.backing.has_stale_attributes();
         let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
         Ok(View {
@@ -111,7 +121,6 @@ impl Fs {
 
     pub(super) fn attr(&self, node: &Node, view: &View) -> Attr {
         let mut stat = view.stat;
-        node.mode.store(stat.stx_mode.into(), Relaxed);
         if view.listing.is_active() {
             (stat.stx_size, stat.stx_nlink) = (view.len(), view.links());
             if let Some(promised) = self.journal.promised_len(view.listing.key) {
@@ -173,21 +182,37 @@ impl Fs {
         let fd = self.open_node(&node, OFlags::PATH)?;
         if changes.uid.is_some() || changes.gid.is_some() {
             let (uid, gid) = (changes.uid.map(Uid::from_raw), changes.gid.map(Gid::from_raw));
-            fs::chownat(&fd, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+            self.as_caller(caller, || fs::chownat(&fd, c"", uid, gid, AtFlags::EMPTY_PATH))?;
         } else if changes.drop_privileges {
             self.drop_privileges(&node)?;
         }
         if let Some(mode) = changes.mode {
-            fs::chmod(fd_path(&fd), Mode::from_raw_mode(mode))?;
+            self.chmod(caller, &fd, Mode::from_raw_mode(mode))?;
         }
         if let Some(times) = &changes.times {
-            // A later merge would set the time again.
-            if changes.size.is_none() {
+            let set = || fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty());
+            if changes.size.is_some() {
+                // These come with a truncation, for which a descriptor is enough.
+                set()?;
+            } else {
+                // A later merge would set the time again.
                 self.merge(caller, &self.view(&node, stat_at(&fd, "")?, true)?.listing, false)?;
+                self.as_caller(caller, set)?;
             }
-            fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty())?;
         }
         Ok(self.attr(&node, &self.view(&node, stat_at(&fd, "")?, true)?))
+    }
+
+    fn chmod(&self, caller: &Caller, fd: &OwnedFd, mode: Mode) -> Result<()> {
+        let set = || fs::chmod(fd_path(fd), mode);
+        match self.as_caller(caller, set) {
+            // This is how a kernel before Linux 5.11 disarms a file, with the ids of whoever writes to it.
+            Err(error) if error.errno() == Errno::PERM && self.site_wide => {
+                let before = mode_of(&stat_at(fd, "")?);
+                if mode != before && mode == disarmed(before) { Ok(set()?) } else { Err(error) }
+            }
+            outcome => outcome,
+        }
     }
 
     /// Merges what all ranks have appended to a file, and says whether there could have been anything.
@@ -203,15 +228,15 @@ impl Fs {
     /// Clears set-user-id and set-group-id, as a write by an unprivileged process does. The backing
     /// would not: it sees the daemon write, and for an append only later.
     pub(super) fn drop_privileges(&self, node: &Node) -> Result<()> {
-        let without = |mode: Mode| {
-            mode - Mode::SUID - if mode.contains(Mode::XGRP) { Mode::SGID } else { Mode::empty() }
-        };
         let known = Mode::from_raw_mode(node.mode.load(Relaxed));
-        if without(known) != known {
+        if disarmed(known) != known {
             let fd = self.open_node(node, OFlags::PATH)?;
-            let mode = without(Mode::from_raw_mode(stat_at(&fd, "")?.stx_mode.into()));
-            // If the daemon does not own the file, it is unprivileged, and the backing sees to it.
-            let _ = fs::chmod(fd_path(&fd), mode);
+            let mode = disarmed(mode_of(&stat_at(&fd, "")?));
+            match fs::chmod(fd_path(&fd), mode) {
+                // If the daemon does not own the file, it is unprivileged, and the backing sees to it.
+                Err(Errno::PERM) => {}
+                outcome => outcome?,
+            }
             node.mode.store(mode.bits(), Relaxed);
         }
         Ok(())

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use super::attrs::View;
 use super::handles::Handle;
-use super::nodes::{Node, reopen, stat_at};
+use super::nodes::{Node, stat_at};
 use super::{Caller, Fs};
 
 impl Fs {
@@ -135,7 +135,12 @@ impl Fs {
         len: u64,
     ) -> Result<()> {
         let Some(handle) = handle.map(|handle| self.handle(handle)).transpose()? else {
-            return self.truncate(caller, node, &self.open_node(node, OFlags::WRONLY)?.into(), len);
+            return self.truncate(
+                caller,
+                node,
+                &self.open_for(caller, node, OFlags::WRONLY)?.into(),
+                len,
+            );
         };
         // Fortran ends a file at its own position, which with a shared pointer is not the file's end.
         let shared = handle.rule.pointer == Pointer::Shared && handle.stream().is_some();
@@ -173,13 +178,7 @@ impl Fs {
                 return Ok(());
             }
         }
-        // `O_TRUNC` works on a read-only descriptor too.
-        match fs::ftruncate(file, len) {
-            Err(Errno::INVAL | Errno::BADF) => {
-                Ok(fs::ftruncate(reopen(file, OFlags::WRONLY)?, len)?)
-            }
-            truncated => Ok(truncated?),
-        }
+        Ok(fs::ftruncate(file, len)?)
     }
 
     pub fn fallocate(

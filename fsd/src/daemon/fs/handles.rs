@@ -15,12 +15,12 @@ use plaitfs_engine::backing::{Anchor, birth_of};
 use plaitfs_engine::journal::Source;
 use plaitfs_engine::protocol::{Command, Edit};
 use plaitfs_engine::{Result, Stamp};
-use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::append::Route;
-use super::attrs::View;
-use super::nodes::{Node, stat_at};
+use super::attrs::{View, kind};
+use super::nodes::{Node, open_found, stat_at};
 use super::sharing::Role;
 use super::waits::for_a_program;
 use super::{Attr, Caller, Fs};
@@ -105,7 +105,12 @@ impl Fs {
             return self.open_queue(caller, original, flags);
         }
         let node = self.nodes.get(id)?;
-        let fd = self.open_node(&node, flags & OFlags::RWMODE | self.backing.uncached())?;
+        // A program that may be run need not be readable.
+        let fd = if flags.bits() & EXEC != 0 {
+            self.open_node(&node, self.access_for(flags))?
+        } else {
+            self.open_for(caller, &node, self.access_for(flags))?
+        };
         if drop_privileges {
             self.drop_privileges(&node)?;
         }
@@ -121,24 +126,54 @@ impl Fs {
         flags: OFlags,
     ) -> Result<(Attr, Opened)> {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
-        let how = flags & (OFlags::RWMODE | OFlags::EXCL)
-            | OFlags::CREATE
-            | OFlags::NOFOLLOW
-            | OFlags::CLOEXEC;
-        // Another rank may have made the name since the kernel looked, even as a FIFO or a symlink.
-        let opened = self.as_caller(caller, || {
-            fs::openat(&dir, name, how | OFlags::NONBLOCK | self.backing.uncached(), mode)
-        });
-        let fd = opened.map_err(|error| {
-            if error.errno() == Errno::LOOP { Errno::STALE.into() } else { error }
-        })?;
-        let node = self.nodes.remember(parent, name, &stat_at(&fd, "")?);
+        let fd = self.open_or_create(caller, &dir, name, mode, flags)?;
+        let stat = stat_at(&fd, "")?;
+        if kind(&stat) != FileType::RegularFile {
+            return Err(Errno::STALE.into());
+        }
+        let node = self.nodes.remember(parent, name, &stat);
         let id = node.id;
         let created = self.adopt(caller, node, fd, flags).and_then(|opened| {
             let attr = self.getattr(id).inspect_err(|_| self.release(caller, opened.handle))?;
             Ok((attr, opened))
         });
         created.inspect_err(|_| self.nodes.forget(id, 1))
+    }
+
+    /// Another rank may have made the name since the kernel looked, even as a FIFO or a symlink, and then
+    /// nobody has checked the caller. `ESTALE` makes the kernel look again.
+    fn open_or_create(
+        &self,
+        caller: &Caller,
+        dir: &OwnedFd,
+        name: &OsStr,
+        mode: Mode,
+        flags: OFlags,
+    ) -> Result<OwnedFd> {
+        let (access, by_name) = (self.access_for(flags), OFlags::NOFOLLOW | OFlags::CLOEXEC);
+        let mut how = access | by_name | flags & OFlags::EXCL | OFlags::CREATE | OFlags::NONBLOCK;
+        let rights = self.site_wide.then(|| caller.rights()).flatten();
+        // A file may deny a group what it allows to all others.
+        if self.outranks(caller) && rights.is_none() {
+            how |= OFlags::EXCL;
+        }
+        let open = || match fs::openat(dir, name, how, mode) {
+            // The file has a lease, for whose holder an open must wait.
+            Err(Errno::AGAIN) => {
+                open_found(fs::openat(dir, name, by_name | OFlags::PATH, Mode::empty())?, access)
+            }
+            Err(Errno::LOOP | Errno::NXIO) => Err(Errno::STALE),
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
+            opened => opened,
+        };
+        if self.site_wide { caller.acting(rights, open) } else { Ok(open()?) }
+    }
+
+    /// How to open a main file. `O_TRUNC` takes the right to write, even on a descriptor that only reads.
+    fn access_for(&self, flags: OFlags) -> OFlags {
+        let reads_and_truncates = flags & (OFlags::RWMODE | OFlags::TRUNC) == OFlags::TRUNC;
+        self.backing.uncached()
+            | if reads_and_truncates { OFlags::RDWR } else { flags & OFlags::RWMODE }
     }
 
     fn adopt(

@@ -14,6 +14,7 @@ mod nodes;
 mod owners;
 mod pulse;
 mod sharing;
+mod threads;
 mod waits;
 mod writers;
 mod xattrs;
@@ -43,7 +44,7 @@ pub struct Fs {
     engine: Engine,
     rules: FileRules,
     info: MountInfo,
-    /// Root serves other users, and creates their files as them.
+    /// Root serves other users, and acts on the backing as them.
     site_wide: bool,
     wall_offset: i64,
     nodes: nodes::Nodes,

@@ -92,7 +92,9 @@ impl Fs {
             }
             Created::Link(id) => {
                 let file = self.open_node(&*self.nodes.get(*id)?, OFlags::PATH)?;
-                fs::linkat(fs::CWD, fd_path(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)?;
+                self.as_caller(caller, || {
+                    fs::linkat(fs::CWD, fd_path(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)
+                })?;
             }
         }
         self.enter(parent, name, stat_at(&dir, name)?)
@@ -146,7 +148,7 @@ impl Fs {
         let last = node.as_ref().zip(view.as_ref()).filter(|(_, view)| view.links() <= 1);
         let pointer =
             last.and_then(|((node, _), view)| Some((self.doomed_pointer(node, view)?, view)));
-        remove()?;
+        self.as_caller(caller, remove)?;
         pointer.into_iter().for_each(|(pointer, view)| self.remove_pointer(caller, pointer, view));
         let Some(((node, stat), view)) = node.zip(view) else { return Ok(()) };
         if kind(&stat) == FileType::Directory {
@@ -161,11 +163,11 @@ impl Fs {
         Ok(())
     }
 
-    pub fn opendir(&self, id: u64) -> Result<u64> {
+    pub fn opendir(&self, caller: &Caller, id: u64) -> Result<u64> {
         if self.is_mirror(id) {
             return Ok(0);
         }
-        let dir = Dir::new(self.open_node(&*self.nodes.get(id)?, OFlags::DIRECTORY)?)?;
+        let dir = Dir::new(self.open_for(caller, &*self.nodes.get(id)?, OFlags::DIRECTORY)?)?;
         let handle = self.next_handle.fetch_add(1, Relaxed);
         self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
         Ok(handle)

@@ -16,13 +16,13 @@ use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, fd_path};
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
-use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::Fs;
 use super::callers::LastCall;
 use super::locks::Locks;
 use super::sharing::Mirrors;
+use super::{Caller, Fs};
 
 pub const ROOT: u64 = 1;
 
@@ -205,12 +205,14 @@ impl Nodes {
     /// Fails with `ESTALE`, which makes the kernel look the path up again, if the name is not the node's.
     fn open_named(&self, dir: &OwnedFd, name: &OsStr, id: u64, flags: OFlags) -> Result<OwnedFd> {
         // The name may by now be that of a FIFO, whose open would block.
-        let opened = fs::openat(
-            dir,
-            name,
-            flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK,
-            Mode::empty(),
-        );
+        let how = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let opened = match fs::openat(dir, name, how, Mode::empty()) {
+            // The file has a lease, for whose holder an open must wait.
+            Err(Errno::AGAIN) if !flags.contains(OFlags::PATH) => {
+                return Ok(open_found(self.open_named(dir, name, id, OFlags::PATH)?, flags)?);
+            }
+            opened => opened,
+        };
         let fd = opened.map_err(|errno| match errno {
             Errno::NOENT | Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::NXIO => Errno::STALE,
             errno => errno,
@@ -253,7 +255,27 @@ pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
     Ok(fs::open(fd_path(fd), flags | OFlags::CLOEXEC, Mode::empty())?)
 }
 
+/// Opens what an `O_PATH` descriptor has found, unless that is something whose open may never return.
+pub fn open_found(found: OwnedFd, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    match FileType::from_raw_mode(fs::fstat(&found)?.st_mode) {
+        FileType::RegularFile | FileType::Directory => {
+            fs::open(fd_path(&found), flags | OFlags::CLOEXEC, Mode::empty())
+        }
+        _ => Err(Errno::STALE),
+    }
+}
+
 impl Fs {
+    /// Opens a node so that the backing checks the caller too. One whose groups are unknown has only the
+    /// kernel's check, since the backing would refuse it what they allow.
+    pub(super) fn open_for(&self, caller: &Caller, node: &Node, flags: OFlags) -> Result<OwnedFd> {
+        let Some(rights) = self.outranks(caller).then(|| caller.rights()).flatten() else {
+            return self.open_node(node, flags);
+        };
+        let found = self.open_node(node, OFlags::PATH)?;
+        caller.acting(Some(rights), || open_found(found, flags))
+    }
+
     /// Opens a node: by its name, or else through an open handle, its pin, or the inode it has moved to.
     pub(super) fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
         if let Some(dir) = self.nodes.open_dir(node.id) {

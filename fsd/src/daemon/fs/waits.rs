@@ -41,18 +41,9 @@ impl Caller {
         Self { request: 0, ..*self }
     }
 
-    /// A field of `/proc/TID/status`.
-    pub fn status(&self, field: &str) -> Option<String> {
-        let status = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status
-            .lines()
-            .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
-    }
-
     /// The kernel turns every fatal signal into a pending `SIGKILL`.
     fn is_dying(&self) -> bool {
-        let pending = self.status("SigPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        let pending = self.status().and_then(|status| status.mask("SigPnd"));
         pending.is_some_and(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
     }
 }

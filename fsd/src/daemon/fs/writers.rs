@@ -54,7 +54,7 @@ impl Caller {
     }
 
     pub(super) fn pid(&self) -> u32 {
-        self.status("Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(self.thread)
+        self.status().and_then(|status| status.get("Tgid")?.parse().ok()).unwrap_or(self.thread)
     }
 
     /// With the file that it was read from.

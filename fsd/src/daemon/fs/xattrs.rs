@@ -1,20 +1,49 @@
-//! Extended attributes pass through, but for the one by which commands find their mount.
+//! Extended attributes pass through as their caller's, but for the one by which commands find their mount.
 
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use plaitfs::locate::{MOUNT_XATTR, MountInfo};
 use plaitfs_engine::Result;
-use rustix::fs::{self, XattrFlags};
+use plaitfs_engine::backing::fd_path;
+use rustix::fs::{self, OFlags, XattrFlags};
 use rustix::io::Errno;
 
-use super::Fs;
+use super::{Caller, Fs};
+
+/// Anyone may read these, and the kernel does so by itself, with the ids of whoever it is checking.
+const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
+const CAPABILITY: &str = "security.capability";
 
 impl Fs {
+    fn at_node_as<T>(
+        &self,
+        caller: &Caller,
+        id: u64,
+        call: impl FnOnce(&Path) -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        let fd = self.open_node(&*self.nodes.get(id)?, OFlags::PATH)?;
+        self.as_caller(caller, || call(&fd_path(&fd)))
+    }
+
     /// With an empty buffer, gives only the length.
-    pub fn getxattr(&self, id: u64, name: &OsStr, value: &mut [u8]) -> Result<usize> {
+    pub fn getxattr(
+        &self,
+        caller: &Caller,
+        id: u64,
+        name: &OsStr,
+        value: &mut [u8],
+    ) -> Result<usize> {
         let id = self.shown(id);
-        if name != MOUNT_XATTR {
+        if ACLS.iter().any(|acl| name == *acl) {
+            // The kernel fails a permission check on any other error. With no ACL, modes decide.
+            let absent = |errno| if errno == Errno::OPNOTSUPP { Errno::NODATA } else { errno };
+            return self.at_node(id, |path| fs::getxattr(path, name, value).map_err(absent));
+        } else if name == CAPABILITY {
             return self.at_node(id, |path| fs::getxattr(path, name, value));
+        } else if name != MOUNT_XATTR {
+            return self.at_node_as(caller, id, |path| fs::getxattr(path, name, value));
         }
         let info =
             MountInfo { path: self.nodes.path(&*self.nodes.get(id)?).into(), ..self.info.clone() };
@@ -25,15 +54,39 @@ impl Fs {
         Ok(text.len())
     }
 
-    pub fn listxattr(&self, id: u64, names: &mut [u8]) -> Result<usize> {
-        self.at_node(self.shown(id), |path| fs::listxattr(path, names))
+    pub fn listxattr(&self, caller: &Caller, id: u64, names: &mut [u8]) -> Result<usize> {
+        self.at_node_as(caller, self.shown(id), |path| fs::listxattr(path, names))
     }
 
-    pub fn setxattr(&self, id: u64, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
-        self.at_node(id, |path| fs::setxattr(path, name, value, flags))
+    pub fn setxattr(
+        &self,
+        caller: &Caller,
+        id: u64,
+        name: &OsStr,
+        value: &[u8],
+        flags: XattrFlags,
+    ) -> Result<()> {
+        self.check_guest(caller, name)?;
+        self.at_node_as(caller, id, |path| fs::setxattr(path, name, value, flags))
     }
 
-    pub fn removexattr(&self, id: u64, name: &OsStr) -> Result<()> {
-        self.at_node(id, |path| fs::removexattr(path, name))
+    pub fn removexattr(&self, caller: &Caller, id: u64, name: &OsStr) -> Result<()> {
+        if name == CAPABILITY {
+            // Either the kernel has checked the caller, or it is disarming a file that the caller writes.
+            return self.at_node(id, |path| fs::removexattr(path, name));
+        }
+        self.check_guest(caller, name)?;
+        self.at_node_as(caller, id, |path| fs::removexattr(path, name))
+    }
+
+    /// A user's own daemon cannot act as the others whom it lets in, so nobody would check them.
+    fn check_guest(&self, caller: &Caller, name: &OsStr) -> Result<()> {
+        let guest =
+            !self.site_wide && ![0, rustix::process::geteuid().as_raw()].contains(&caller.uid);
+        if guest && name.as_bytes().starts_with(b"system.") {
+            Err(Errno::PERM.into())
+        } else {
+            Ok(())
+        }
     }
 }

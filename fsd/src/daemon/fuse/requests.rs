@@ -454,7 +454,7 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.serve(request, move |fs, _| match fs.opendir(node.0) {
+        self.serve(request, move |fs, caller| match fs.opendir(caller, node.0) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
             Err(error) => reply.error(errno(fs, &error)),
         });
@@ -534,14 +534,14 @@ impl Filesystem for Adapter {
         reply: ReplyXattr,
     ) {
         let name = name.to_owned();
-        self.serve(request, move |fs, _| {
-            send_xattr(fs, reply, size, |value| fs.getxattr(node.0, &name, value))
+        self.serve(request, move |fs, caller| {
+            send_xattr(fs, reply, size, |value| fs.getxattr(caller, node.0, &name, value))
         });
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
-        self.serve(request, move |fs, _| {
-            send_xattr(fs, reply, size, |names| fs.listxattr(node.0, names))
+        self.serve(request, move |fs, caller| {
+            send_xattr(fs, reply, size, |names| fs.listxattr(caller, node.0, names))
         });
     }
 
@@ -557,14 +557,16 @@ impl Filesystem for Adapter {
     ) {
         let (name, value, flags) =
             (name.to_owned(), value.to_vec(), sys::XattrFlags::from_bits_retain(flags as u32));
-        self.serve(request, move |fs, _| {
-            send_empty(fs, reply, fs.setxattr(node.0, &name, &value, flags))
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.setxattr(caller, node.0, &name, &value, flags))
         });
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.serve(request, move |fs, _| send_empty(fs, reply, fs.removexattr(node.0, &name)));
+        self.serve(request, move |fs, caller| {
+            send_empty(fs, reply, fs.removexattr(caller, node.0, &name))
+        });
     }
 
     fn getlk(

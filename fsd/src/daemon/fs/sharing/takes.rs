@@ -84,7 +84,10 @@ impl Fs {
         let writable =
             self.as_caller(caller, || reopen(&file, OFlags::WRONLY).map_err(|error| error.errno()));
         let message = "only its owner, and those who may write to it, may move its pointer";
-        writable.map(|_| pointer).map_err(|_| Error::new(Errno::ACCESS, message))
+        writable.map(|_| pointer).map_err(|error| match error.errno() {
+            Errno::ACCESS | Errno::PERM => Error::new(Errno::ACCESS, message),
+            _ => error,
+        })
     }
 
     pub(super) fn position(&self, caller: &Caller, handle: &Handle) -> Result<u64> {

@@ -1,9 +1,11 @@
 //! Real mounts under what clusters do to them: kills, suspensions, dead rails, wrong clocks, full disks.
 
 mod backing;
+mod blips;
 mod bypass;
 mod clocks;
 mod full;
+mod hangs;
 mod inner_backings;
 mod kills;
 mod leftovers;
@@ -14,6 +16,7 @@ mod rails;
 mod recovery;
 mod security;
 mod suspension;
+mod unmerged;
 mod upgrade;
 
 use plaitfs_tests::{Builder, Cluster, patience};

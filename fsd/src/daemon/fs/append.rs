@@ -14,6 +14,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::attrs::View;
+use super::callers::LastCall;
 use super::handles::Handle;
 use super::nodes::reopen;
 use super::waits::{POLL, for_a_program};
@@ -117,12 +118,15 @@ impl Fs {
             .and_then(|head| self.journal.reopen(key, &head, view.len()))
         {
             Some(stream) => route(Outcome::Opened { key, stream }),
-            None => self.command_then(
-                caller,
-                Command::Open(self.anchor(&handle.node, file, view)?),
-                route,
-            )?,
+            None => {
+                let anchor = self.anchor(&handle.node, file, view)?;
+                self.command_then(caller, Command::Open(anchor), route)?
+            }
         };
+        // An error of the backing can look like the loss of a file's last name.
+        if matches!(route, Route::Direct) && self.fresh_view(&handle.node, file)?.links() > 0 {
+            return Err(Error::new(Errno::IO, "the backing would not link a file that has a name"));
+        }
         *handle.route.lock() = route;
         Ok(())
     }
@@ -144,15 +148,31 @@ impl Fs {
         let (_, stream) = handle
             .stream()
             .filter(|_| piece.is_append(&handle) && !piece.is_synchronous() && !privileged)?;
-        match self.offer(caller, &handle, piece, |append| self.take(stream, append)) {
+        match self
+            .offer(caller, &handle, piece, |append, call| self.take(&handle, stream, append, call))
+        {
             Ok(()) => Some(Ok(())),
-            Err(Refusal::Failed(error)) => Some(Err(error)),
+            Err(Refusal::Failed(error)) => {
+                self.call_has_returned(caller, &handle.node);
+                Some(Err(error))
+            }
             Err(Refusal::Full | Refusal::Stale) => None,
         }
     }
 
-    fn take(&self, stream: StreamId, append: &mut Append<'_>) -> Result<(), Refusal> {
+    /// On success, `call` becomes the file's latest.
+    fn take(
+        &self,
+        handle: &Handle,
+        stream: StreamId,
+        append: &mut Append<'_>,
+        call: &mut Option<LastCall>,
+    ) -> Result<(), Refusal> {
         match self.journal.append(stream, append) {
+            Ok(()) => {
+                *handle.node.last_call.lock() = call.take();
+                Ok(())
+            }
             Err(Refusal::Failed(error)) => {
                 self.journal.abandon(stream, append, &error);
                 Err(Refusal::Failed(for_a_program(error)))
@@ -167,24 +187,27 @@ impl Fs {
         caller: &Caller,
         handle: &Handle,
         piece: &Piece<impl AsRef<[u8]>>,
-        take: impl FnOnce(&mut Append<'_>) -> Result<(), E>,
+        take: impl FnOnce(&mut Append<'_>, &mut Option<LastCall>) -> Result<(), E>,
     ) -> Result<(), E> {
         let (bytes, node) = (piece.bytes.as_ref(), &handle.node);
         let stamp = Stamp::now();
         let writer = self.writers.writer(caller, piece.process, stamp);
-        let (continues, sequel, call) =
-            self.callers.examine(caller, node.last_call.lock().as_ref(), bytes.len());
+        let last = node.last_call.lock().clone();
+        let (continues, sequel, mut call) =
+            self.callers.examine(caller, last.as_ref(), bytes.len());
         let source = Source { handle: handle.id, process: piece.process };
-        take(&mut Append {
-            source,
-            writer,
-            records: handle.rule.records,
-            stamp,
-            bytes,
-            continues,
-            sequel,
-        })?;
-        *node.last_call.lock() = call;
+        take(
+            &mut Append {
+                source,
+                writer,
+                records: handle.rule.records,
+                stamp,
+                bytes,
+                continues,
+                sequel,
+            },
+            &mut call,
+        )?;
         node.appended.store(stamp.0, Relaxed);
         self.journal_ns.fetch_add(Stamp::now().since(stamp).as_nanos() as u64, Relaxed);
         handle.floor.store(piece.offset + bytes.len() as u64, Relaxed);
@@ -194,32 +217,55 @@ impl Fs {
     pub fn write(&self, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>) -> Result<()> {
         let handle = self.handle(piece.handle)?;
         let appends = piece.is_append(&handle);
-        if piece.drop_privileges {
-            if self.site_wide && !appends {
-                // Another rank may have changed the mode, and the backing lets root's writes keep it.
-                self.current(caller, &handle)?;
-            }
-            self.drop_privileges(&handle.node)?;
+        let written = self.write_piece(caller, &handle, piece, appends);
+        if written.is_err() || !appends {
+            self.call_has_returned(caller, &handle.node);
         }
-        if appends {
-            self.offer(caller, &handle, piece, |append| self.append(caller, &handle, append))?;
-        } else {
-            self.write_at(caller, &handle, piece.offset, piece.bytes.as_ref())?;
-        }
+        written?;
         // The kernel sends no fsync for a direct write. A piece with more to come is synced with the last.
-        if piece.is_synchronous()
-            && !(appends
-                && handle.node.last_call.lock().clone().is_some_and(|call| call.is_unfinished()))
-        {
-            self.fsync(caller, handle.id, true)?;
+        let last = || handle.node.last_call.lock().clone();
+        if piece.is_synchronous() && !last().is_some_and(|call| appends && call.is_unfinished()) {
+            self.call_has_returned(caller, &handle.node);
+            self.sync(caller, &handle, true)?;
         }
         Ok(())
     }
 
-    fn append(&self, caller: &Caller, handle: &Handle, append: &mut Append<'_>) -> Result<()> {
+    fn write_piece(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        piece: &Piece<impl AsRef<[u8]>>,
+        appends: bool,
+    ) -> Result<()> {
+        if piece.drop_privileges {
+            if self.site_wide && !appends {
+                // Another rank may have changed the mode, and the backing lets root's writes keep it.
+                self.current(caller, handle)?;
+            }
+            self.drop_privileges(&handle.node)?;
+        }
+        if appends {
+            self.offer(caller, handle, piece, |append, call| {
+                self.append(caller, handle, append, call)
+            })
+        } else {
+            self.write_at(caller, handle, piece.offset, piece.bytes.as_ref())
+        }
+    }
+
+    fn append(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        append: &mut Append<'_>,
+        call: &mut Option<LastCall>,
+    ) -> Result<()> {
         let since = Instant::now();
         loop {
-            match handle.stream().map(|(_, stream)| (stream, self.take(stream, append))) {
+            // The answer unlocks the file, and a piece after it could land inside another's call.
+            let take = |(_, stream)| (stream, self.take(handle, stream, append, call));
+            match self.before_answer(caller, || handle.stream().map(take))? {
                 Some((_, Ok(()))) => return Ok(()),
                 Some((_, Err(Refusal::Failed(error)))) => return Err(error),
                 Some((stream, Err(Refusal::Full))) => {

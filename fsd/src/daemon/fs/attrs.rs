@@ -63,6 +63,11 @@ pub fn kind(stat: &Statx) -> FileType {
     FileType::from_raw_mode(stat.stx_mode.into())
 }
 
+/// Lets a failure to merge pass, but not an interruption.
+pub fn unless_unmerged(merged: Result<()>) -> Result<()> {
+    merged.or_else(|error| if error.errno() == Errno::INTR { Err(error) } else { Ok(()) })
+}
+
 fn mode_of(stat: &Statx) -> Mode {
     Mode::from_raw_mode(stat.stx_mode.into())
 }
@@ -90,6 +95,10 @@ impl Fs {
             stat,
             listing: if managed { self.listing(node, &stat)? } else { Listing::default() },
         })
+    }
+
+    pub(super) fn fresh_view(&self, node: &Node, file: impl AsFd) -> Result<View> {
+        self.view(node, stat_at(file, "")?, true)
     }
 
     /// No head's name recurs, so while a finished head is there, and the file has as many links, the last
@@ -137,6 +146,10 @@ impl Fs {
                     (time.tv_sec, time.tv_nsec) = latest;
                 }
             }
+            // A program that stops at the size, as `tar` does, must run into the failure to merge too.
+            if node.readers.load(Relaxed) > 0 && node.stuck_at.load(Relaxed) == view.len() {
+                stat.stx_size = stat.stx_size.max(view.len() + 1);
+            }
             if node.is_privileged() {
                 self.journal.revoke_file(view.listing.key);
             }
@@ -169,7 +182,7 @@ impl Fs {
         let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
         let view = match named.filter(|stat| self.nodes.id_of(stat) == id) {
             Some(stat) => self.view(&node, stat, false)?,
-            None => self.view(&node, stat_at(self.open_node(&node, OFlags::PATH)?, "")?, true)?,
+            None => self.fresh_view(&node, self.open_node(&node, OFlags::PATH)?)?,
         };
         Ok(self.attr(&node, &view))
     }
@@ -196,11 +209,11 @@ impl Fs {
                 set()?;
             } else {
                 // A later merge would set the time again.
-                self.merge(caller, &self.view(&node, stat_at(&fd, "")?, true)?.listing, false)?;
+                self.merge(caller, &self.fresh_view(&node, &fd)?.listing, false)?;
                 self.as_caller(caller, set)?;
             }
         }
-        Ok(self.attr(&node, &self.view(&node, stat_at(&fd, "")?, true)?))
+        Ok(self.attr(&node, &self.fresh_view(&node, &fd)?))
     }
 
     fn chmod(&self, caller: &Caller, fd: &OwnedFd, mode: Mode) -> Result<()> {
@@ -218,11 +231,15 @@ impl Fs {
     /// Merges what all ranks have appended to a file, and says whether there could have been anything.
     pub(super) fn merge(&self, caller: &Caller, listing: &Listing, reading: bool) -> Result<bool> {
         let Some(head) = listing.head().filter(|_| listing.is_active()) else { return Ok(false) };
-        match self.command(caller, Command::Barrier { key: listing.key, id: head.id, reading }) {
-            // What is written stays readable while the rest cannot be merged.
-            Err(error) if !reading || error.errno() == Errno::INTR => Err(error),
-            _ => Ok(true),
-        }
+        self.command(caller, Command::Barrier { key: listing.key, id: head.id, reading })?;
+        Ok(true)
+    }
+
+    pub(super) fn merge_to_read(&self, caller: &Caller, node: &Node, view: &View) -> Result<()> {
+        let merged = self.merge(caller, &view.listing, true).map(drop);
+        let stuck = merged.as_ref().is_err_and(|error| error.errno() != Errno::INTR);
+        node.stuck_at.store(if stuck { view.len() } else { u64::MAX }, Relaxed);
+        merged
     }
 
     /// Clears set-user-id and set-group-id, as a write by an unprivileged process does. The backing

@@ -5,34 +5,37 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
 use plaitfs_config::Pointer;
-use plaitfs_engine::Result;
 use plaitfs_engine::backing::{TOUCH, read_into};
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
+use plaitfs_engine::{Error, Result};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::attrs::View;
+use super::attrs::{View, unless_unmerged};
 use super::handles::Handle;
-use super::nodes::{Node, stat_at};
+use super::nodes::Node;
 use super::{Caller, Fs};
 
 impl Fs {
-    /// Fills as much of `buffer` as the file has, and gives the count.
+    /// Fills as much of `buffer` as the file has, and gives the count. A `paged` read is for the kernel's
+    /// cache, which takes a short count for the end of the file.
     pub fn read(
         &self,
         caller: &Caller,
         handle: u64,
         offset: u64,
         buffer: &mut [u8],
+        paged: bool,
     ) -> Result<usize> {
         let handle = self.handle(handle)?;
         self.read_queue(caller, &handle, buffer)
-            .unwrap_or_else(|| self.read_file(caller, &handle, offset, buffer))
+            .unwrap_or_else(|| self.read_file(caller, &handle, offset, buffer, paged))
     }
 
     pub(super) fn read_file(
@@ -41,9 +44,13 @@ impl Fs {
         handle: &Handle,
         offset: u64,
         buffer: &mut [u8],
+        paged: bool,
     ) -> Result<usize> {
-        let (file, view) =
+        let (file, view, merged) =
             self.up_to(caller, handle, offset.saturating_add(buffer.len() as u64))?;
+        if paged || offset >= view.len() {
+            merged?;
+        }
         let wanted = view.len().saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut filled = 0;
         if handle.role.collective.load(Relaxed) {
@@ -57,27 +64,31 @@ impl Fs {
         Ok(filled + read_into(&file, &mut buffer[filled..wanted], offset + filled as u64)?)
     }
 
+    /// A failure shows in the size, and so reaches the reader when it gets there.
     pub fn merge_for_reader(&self, caller: &Caller, handle: u64) -> Result<()> {
         let reader = self.handle(handle).ok().filter(|handle| handle.reads());
         reader.map_or(Ok(()), |handle| self.up_to(caller, &handle, u64::MAX).map(drop))
     }
 
-    /// The handle's file, merged first if it does not yet reach `end`.
+    /// The handle's file, merged first if it does not yet reach `end`. If the merge failed, what is
+    /// written may be used, but its end is not the file's.
     pub(super) fn up_to(
         &self,
         caller: &Caller,
         handle: &Handle,
         end: u64,
-    ) -> Result<(std::sync::Arc<File>, View)> {
+    ) -> Result<(Arc<File>, View, Result<()>)> {
         let (file, view) = self.current(caller, handle)?;
-        if end > view.len() && view.listing.is_active() {
-            self.call_has_returned(caller, &handle.node);
-            self.seal(handle);
-            self.merge(caller, &view.listing, true)?;
-            self.backing.refresh(&file)?;
-            return self.current(caller, handle);
+        if end <= view.len() || !view.listing.is_active() {
+            return Ok((file, view, Ok(())));
         }
-        Ok((file, view))
+        self.call_has_returned(caller, &handle.node);
+        self.seal(handle);
+        let merged = self.merge_to_read(caller, &handle.node, &view);
+        unless_unmerged(merged.clone())?;
+        self.backing.refresh(&file)?;
+        let (file, view) = self.current(caller, handle)?;
+        Ok((file, view, merged))
     }
 
     /// Says whether the edit was made. If not, the file has no state, and the caller edits it directly.
@@ -89,8 +100,18 @@ impl Fs {
         view: &View,
         edit: Edit,
     ) -> Result<bool> {
-        Ok(self.command(caller, Command::Edit(self.anchor(node, file, view)?, edit))?
-            == Outcome::Done)
+        if self.command(caller, Command::Edit(self.anchor(node, file, view)?, edit))?
+            == Outcome::Done
+        {
+            return Ok(true);
+        }
+        // An error of the backing can look like the loss of a file's state, or of its last name.
+        let (now, id) =
+            (self.fresh_view(node, file)?, |view: &View| view.listing.head().map(|head| head.id));
+        if id(&now) == id(view) && now.links() > 0 {
+            return Err(Error::new(Errno::IO, "the backing hid the file's state"));
+        }
+        Ok(false)
     }
 
     pub(super) fn write_at(
@@ -109,6 +130,7 @@ impl Fs {
                 return Ok(());
             }
         }
+        self.ensure_awaited(caller)?;
         note_overwritten(handle, offset, end);
         let started = Instant::now();
         file.write_all_at(bytes, offset)?;
@@ -121,10 +143,10 @@ impl Fs {
 
     /// An epoch cannot be undone, so it must not ask for a length that the backing will never allow.
     fn check_len(&self, file: &File, view: &View, len: u64) -> Result<()> {
-        if len > view.len() && fs::seek(file, SeekFrom::Start(len)).is_err() {
-            return Err(Errno::FBIG.into());
+        match (len > view.len()).then(|| fs::seek(file, SeekFrom::Start(len))) {
+            Some(Err(Errno::INVAL | Errno::OVERFLOW)) => Err(Errno::FBIG.into()),
+            sought => Ok(sought.transpose().map(drop)?),
         }
-        Ok(())
     }
 
     pub(super) fn set_size(
@@ -158,7 +180,7 @@ impl Fs {
         len: u64,
     ) -> Result<()> {
         self.call_has_returned(caller, node);
-        let view = self.view(node, stat_at(file, "")?, true)?;
+        let view = self.fresh_view(node, file)?;
         self.keeping_pointer(caller, node, (file, &view), len, |caller| {
             self.set_len(caller, node, file, &view, len)
         })
@@ -178,6 +200,7 @@ impl Fs {
                 return Ok(());
             }
         }
+        self.ensure_awaited(caller)?;
         Ok(fs::ftruncate(file, len)?)
     }
 
@@ -190,7 +213,9 @@ impl Fs {
         mode: FallocateFlags,
     ) -> Result<()> {
         let (handle, end) = (self.handle(handle)?, offset + len);
-        let (file, view) = self.up_to(caller, &handle, end)?;
+        let (file, view, merged) = self.up_to(caller, &handle, end)?;
+        merged?;
+        self.ensure_awaited(caller)?;
         let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
         if !view.listing.is_active() {
             if zeroes {
@@ -217,12 +242,12 @@ impl Fs {
 
     /// `SEEK_DATA` or `SEEK_HOLE`.
     pub fn seek(&self, caller: &Caller, handle: u64, offset: u64, hole: bool) -> Result<u64> {
-        let (file, view) = self.up_to(caller, &*self.handle(handle)?, u64::MAX)?;
-        if offset >= view.len() {
-            return Err(Errno::NXIO.into());
+        let (file, view, merged) = self.up_to(caller, &*self.handle(handle)?, u64::MAX)?;
+        let from = if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) };
+        match if offset < view.len() { fs::seek(&file, from) } else { Err(Errno::NXIO) } {
+            Ok(found) if found < view.len() => Ok(found),
+            found => merged.and_then(|()| Ok(found?.min(view.len()))),
         }
-        Ok(fs::seek(&file, if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) })?
-            .min(view.len()))
     }
 }
 

@@ -19,8 +19,9 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::append::Route;
-use super::attrs::{View, kind};
-use super::nodes::{Node, open_found, stat_at};
+use super::attrs::{View, kind, unless_unmerged};
+use super::locks::Closed;
+use super::nodes::{Node, open_found, reopen, stat_at};
 use super::sharing::Role;
 use super::waits::for_a_program;
 use super::{Attr, Caller, Fs};
@@ -58,7 +59,9 @@ impl Handle {
 
     fn keep(&self, file: Arc<File>) -> Arc<File> {
         self.node.add_file(&file);
-        self.file.lock().insert(file).clone()
+        // Closing the one before may wait for the backing, so it is done with the lock let go.
+        let _before = self.file.lock().replace(file.clone());
+        file
     }
 }
 
@@ -71,26 +74,27 @@ impl Fs {
     pub(super) fn current(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
         let kept = handle.file.lock().clone();
         if let Some(file) = kept {
-            let view = self.view(&handle.node, stat_at(&file, "")?, true)?;
+            let view = self.fresh_view(&handle.node, &file)?;
             if !view.has_moved() {
                 return Ok((file, view));
             }
             // The move may be half done.
-            self.merge(caller, &view.listing, true)?;
+            unless_unmerged(self.merge(caller, &view.listing, true).map(drop))?;
         }
         let file = handle.keep(Arc::new(
             self.open_node(&handle.node, handle.access | self.backing.uncached())?.into(),
         ));
-        let view = self.view(&handle.node, stat_at(&file, "")?, true)?;
+        let view = self.fresh_view(&handle.node, &file)?;
         Ok((file, view))
     }
 
+    /// The protocol's thread may be the last to close its descriptor, which with `O_PATH` cannot wait.
     pub(super) fn anchor(&self, node: &Node, file: &File, view: &View) -> Result<Anchor> {
         Ok(Anchor {
             inode: view.stat.stx_ino,
             birth: birth_of(file.as_fd(), &view.stat),
             path: self.nodes.path(node).into_os_string().into_vec(),
-            fd: Some(Arc::new(file.try_clone()?.into())),
+            fd: Some(Arc::new(reopen(file, OFlags::PATH)?)),
         })
     }
 
@@ -185,7 +189,7 @@ impl Fs {
     ) -> Result<Opened> {
         let (file, access) = (Arc::new(File::from(fd)), flags & OFlags::RWMODE);
         let writes = access != OFlags::RDONLY;
-        let view = self.view(&node, stat_at(&file, "")?, true)?;
+        let view = self.fresh_view(&node, &file)?;
         let truncates = flags.contains(OFlags::TRUNC);
         let known_size = node.size.load(Relaxed);
         let len = if truncates { 0 } else { self.attr(&node, &view).stat.stx_size };
@@ -211,14 +215,16 @@ impl Fs {
         if truncates {
             // Having joined, the file has state, and the truncation is ordered with other ranks' appends.
             self.truncate(caller, &handle.node, &file, 0)?;
-        } else if handle.reads()
-            && self.merge(caller, &view.listing, true)?
-            && flags.bits() & EXEC != 0
-        {
+        } else if flags.bits() & EXEC != 0 {
             // `exec` maps the file without asking for its size. This makes the kernel look it up again.
-            if self.view(&handle.node, stat_at(&file, "")?, true)?.len() != known_size {
+            if self.merge(caller, &view.listing, true)?
+                && self.fresh_view(&handle.node, &file)?.len() != known_size
+            {
                 return Err(Errno::STALE.into());
             }
+        } else if handle.reads() {
+            // What is written stays readable. The error comes again at its end.
+            unless_unmerged(self.merge_to_read(caller, &handle.node, &view))?;
         }
         if handle.reads()
             || !flags.contains(OFlags::APPEND)
@@ -232,25 +238,34 @@ impl Fs {
         Ok(Opened { handle: id, merging: appends || view.listing.is_active() })
     }
 
-    /// A process closes a descriptor. Gives the error of a record that had to be dropped, and says
-    /// whether the process has locks, which [`Fs::unlock_all`] must then release.
-    pub fn flush(&self, caller: &Caller, handle: u64, process: u64) -> (Result<()>, bool) {
-        let Ok(handle) = self.handle(handle) else { return (Ok(()), false) };
+    /// A process closes a descriptor. Gives the error of a record that had to be dropped, and the
+    /// locks that the process had.
+    pub fn flush(
+        &self,
+        caller: &Caller,
+        handle: u64,
+        process: u64,
+    ) -> (Result<()>, Option<Closed>) {
+        let Ok(handle) = self.handle(handle) else { return (Ok(()), None) };
         self.call_has_returned(caller, &handle.node);
         let source = Source { handle: handle.id, process };
         let flushed = handle
             .stream()
             .map_or(Ok(()), |(_, stream)| self.journal.flush(stream, source, Stamp::now()));
-        (flushed.map_err(for_a_program), handle.node.is_locked_by(process))
+        (flushed.map_err(for_a_program), handle.node.close_locks(process))
     }
 
     pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
         let handle = self.handle(handle)?;
         self.call_has_returned(caller, &handle.node);
+        self.sync(caller, &handle, data_only)
+    }
+
+    pub(super) fn sync(&self, caller: &Caller, handle: &Handle, data_only: bool) -> Result<()> {
         let kept = handle.file.lock().is_some();
-        let mut key = self.seal(&handle);
+        let mut key = self.seal(handle);
         if kept {
-            let (file, view) = self.current(caller, &handle)?;
+            let (file, view) = self.current(caller, handle)?;
             if data_only { file.sync_data() } else { file.sync_all() }?;
             key = key.or(view.listing.is_active().then_some(view.listing.key));
         }
@@ -268,16 +283,20 @@ impl Fs {
         handle.node.readers.fetch_sub(handle.reads().into(), Relaxed);
         *handle.route.lock() = Route::Unknown;
         let overwritten = handle.overwritten.lock().take();
-        if let Some(Range { start, end }) = overwritten
-            && let Ok((file, view)) = self.current(caller, &handle)
-            && let Ok(anchor) = self.anchor(&handle.node, &file, &view)
+        if let Err(error) =
+            overwritten.map_or(Ok(()), |range| self.index_overwritten(caller, &handle, range))
         {
-            let _ = self.command(
-                caller,
-                Command::Edit(anchor, Edit::Overwritten { offset: start, len: end - start }),
-            );
+            let path = self.nodes.path(&handle.node);
+            tracing::warn!("`plait verify` will take an overwrite of {path:?} for damage: {error}");
         }
         self.unlock_handle(caller, &handle);
+    }
+
+    fn index_overwritten(&self, caller: &Caller, handle: &Handle, range: Range<u64>) -> Result<()> {
+        let (file, view) = self.current(caller, handle)?;
+        let edit = Edit::Overwritten { offset: range.start, len: range.end - range.start };
+        self.command(caller, Command::Edit(self.anchor(&handle.node, &file, &view)?, edit))
+            .map(drop)
     }
 
     pub fn has_readers(&self) -> bool {

@@ -1,7 +1,7 @@
 //! `flock` and `fcntl` locks, taken on the backing so that they hold across ranks.
 //!
-//! Each owner gets a descriptor of its own. Before any lock is released, this rank's records are merged,
-//! so whoever takes the lock next appends after them, even to another file.
+//! Each owner gets a descriptor of its own. Closing one may wait for the backing, so it is never done
+//! under the table's lock.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
-use plaitfs_engine::protocol::Command;
 use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
@@ -42,8 +41,16 @@ pub struct Lock {
     pub range: Option<Range>,
 }
 
-/// An owner's descriptor, and the handle through which it last asked for a lock.
-type Held = (Arc<File>, u64);
+struct Held {
+    file: Arc<File>,
+    /// The handle through which the owner last asked for a lock.
+    through: u64,
+    /// It has got one, and so may have appended under it.
+    granted: bool,
+}
+
+/// The locks that a process has lost by closing a file, until [`Fs::unlock_closed`] releases them.
+pub struct Closed(Arc<Node>, Held);
 
 #[derive(Default)]
 pub struct Locks {
@@ -54,8 +61,14 @@ pub struct Locks {
 }
 
 impl Node {
-    pub fn is_locked_by(&self, owner: u64) -> bool {
-        self.has_locks.load(Relaxed) && self.locks.held.lock().contains_key(&(owner, false))
+    /// Closing any descriptor of a file releases the process's `fcntl` locks on it.
+    pub(super) fn close_locks(self: &Arc<Self>, owner: u64) -> Option<Closed> {
+        let held = self
+            .has_locks
+            .load(Relaxed)
+            .then(|| self.locks.held.lock().remove(&(owner, false)))??;
+        self.begin_release();
+        Some(Closed(self.clone(), held))
     }
 
     /// Says whether a handle that is being released may have locks.
@@ -87,7 +100,7 @@ fn fcntl_lock(
     Ok(lock)
 }
 
-fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
+pub(super) fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
     let attempt = match (range, kind) {
         (Some(range), _) => fcntl_lock(file, libc::F_OFD_SETLK, kind, range).map(drop),
         (None, libc::F_RDLCK) => fs::flock(file, FlockOperation::NonBlockingLockShared),
@@ -105,8 +118,8 @@ fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<(
 impl Fs {
     fn lock_file(&self, handle: &Handle, lock: Lock) -> Result<Arc<File>> {
         let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
-        if let Some((file, _)) = node.locks.held.lock().get(&key) {
-            return Ok(file.clone());
+        if let Some(held) = node.locks.held.lock().get(&key) {
+            return Ok(held.file.clone());
         }
         // The owner may go on to lock through other handles, and NFS needs write access even for `flock`.
         let file =
@@ -114,23 +127,19 @@ impl Fs {
         Ok(Arc::new(file.into()))
     }
 
-    /// Gives a lock that stands in the way, if there is one.
-    pub fn test_lock(&self, handle: u64, lock: Lock) -> Result<Lock> {
+    /// Gives the kind and range of a lock that stands in the way, or else `F_UNLCK`.
+    pub fn test_lock(&self, handle: u64, lock: Lock) -> Result<(i32, Range)> {
         let file = self.lock_file(&*self.handle(handle)?, lock)?;
         let found =
             fcntl_lock(&file, libc::F_OFD_GETLK, lock.kind, lock.range.ok_or(Errno::INVAL)?)?;
         let last = if found.l_len == 0 { i64::MAX } else { found.l_start + found.l_len - 1 };
-        Ok(Lock {
-            kind: found.l_type.into(),
-            range: Some(Range { start: found.l_start as u64, last: last as u64 }),
-            ..lock
-        })
+        Ok((found.l_type.into(), Range { start: found.l_start as u64, last: last as u64 }))
     }
 
     /// The kernel names the owner of an open file's locks by that file's address, which the next `open`
     /// may get while the release is still merging. The new file must not inherit the old one's locks.
     fn await_namesake(&self, caller: &Caller, node: &Node, key: (u64, bool)) -> Result<()> {
-        let through = || node.locks.held.lock().get(&key).map(|(_, through)| *through);
+        let through = || node.locks.held.lock().get(&key).map(|held| held.through);
         while through().is_some_and(|handle| self.handle(handle).is_err()) {
             if self.is_interrupted(caller) {
                 return Err(Errno::INTR.into());
@@ -144,28 +153,40 @@ impl Fs {
         let handle = self.handle(handle)?;
         let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
         self.await_namesake(caller, node, key)?;
-        let holds = node.locks.held.lock().contains_key(&key);
-        if !holds && lock.kind == libc::F_UNLCK {
-            return Ok(());
-        }
-        // Changing to a shared lock lets others in too.
-        if holds && lock.kind != libc::F_WRLCK {
-            self.call_has_returned(caller, node);
-            self.seal(&handle);
-            self.publish(caller);
-        }
-        let file = self.lock_file(&handle, lock)?;
-        node.has_locks.store(true, Relaxed);
-        // A namesake's release may not even have begun. When it does, it must not take this lock away.
-        let file = node
+        let holds = node
             .locks
             .held
             .lock()
-            .entry(key)
-            .and_modify(|(_, through)| *through = handle.id)
-            .or_insert((file, handle.id))
-            .0
-            .clone();
+            .get(&key)
+            .filter(|held| held.granted)
+            .map(|held| held.file.clone());
+        let unlocks = lock.kind == libc::F_UNLCK;
+        if let Some(file) = holds {
+            self.catch_up_on(caller, &file)?;
+            // Changing to a shared lock lets others in too.
+            if lock.kind != libc::F_WRLCK {
+                self.call_has_returned(caller, node);
+                self.seal(&handle);
+                if unlocks {
+                    return self.let_go(caller, vec![(file, Some(lock))]);
+                }
+                self.publish(caller)?;
+            }
+        } else if unlocks {
+            return Ok(());
+        }
+        self.kept.ensure_room()?;
+        let opened = self.lock_file(&handle, lock)?;
+        // The closes of a caller that has died meanwhile would not have found this.
+        let file = self.before_answer(caller, || {
+            node.has_locks.store(true, Relaxed);
+            let mut all = node.locks.held.lock();
+            let held =
+                all.entry(key).or_insert(Held { file: opened.clone(), through: 0, granted: false });
+            // A namesake's release may not even have begun. When it does, it must not take this lock away.
+            held.through = handle.id;
+            held.file.clone()
+        })?;
 
         let waiters = self.waits.for_locks.fetch_add(1, Relaxed);
         let mut pause = FIRST_PAUSE;
@@ -184,31 +205,29 @@ impl Fs {
             pause = MAX_PAUSE.min(pause * 2);
         };
         self.waits.for_locks.fetch_sub(1, Relaxed);
-        Ok(outcome?)
+        outcome?;
+        node.locks.held.lock().entry(key).and_modify(|held| held.granted = true);
+        Ok(())
     }
 
-    /// A failure to merge does not keep the lock: the records are safe in the journal.
-    fn publish(&self, caller: &Caller) {
-        if self.journal.usage().backlog_bytes > 0 {
-            let _ = self.command(caller, Command::Sync(None));
-        }
+    pub fn unlock_closed(&self, caller: &Caller, Closed(node, held): Closed) -> Result<()> {
+        self.end_release(caller, &node, vec![held])
     }
 
-    /// Closing any descriptor of a file releases the process's `fcntl` locks on it.
-    pub fn unlock_all(&self, caller: &Caller, handle: u64, owner: u64) {
-        if let Ok(handle) = self.handle(handle) {
-            self.publish(caller);
-            handle.node.locks.held.lock().remove(&(owner, false));
-        }
-    }
-
-    /// Releases the locks that belong to an open file rather than to a process.
+    /// Releases the locks that belong to an open file rather than to a process. Nobody awaits this.
     pub(super) fn unlock_handle(&self, caller: &Caller, handle: &Handle) {
-        let locks = &handle.node.locks;
-        if locks.held.lock().values().any(|(_, through)| *through == handle.id) {
-            self.publish(caller);
-            locks.held.lock().retain(|_, (_, through)| *through != handle.id);
-        }
-        let _ = locks.releasing.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        let ours = |_: &(u64, bool), held: &mut Held| held.through == handle.id;
+        let held = handle.node.locks.held.lock().extract_if(ours).map(|(_, held)| held).collect();
+        let _ = self.end_release(caller, &handle.node, held);
+    }
+
+    /// No signal cuts it short, since a `close` cannot be made again.
+    fn end_release(&self, caller: &Caller, node: &Node, held: Vec<Held>) -> Result<()> {
+        let granted = held.into_iter().filter(|held| held.granted);
+        let releases: Vec<_> = granted.map(|held| (held.file, None)).collect();
+        let outcome =
+            if releases.is_empty() { Ok(()) } else { self.let_go(&caller.steadfast(), releases) };
+        let _ = node.locks.releasing.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        outcome
     }
 }

@@ -8,6 +8,7 @@ mod bypass;
 mod callers;
 mod contents;
 mod handles;
+mod listings;
 mod locks;
 mod names;
 mod nodes;
@@ -15,6 +16,7 @@ mod owners;
 mod pulse;
 mod sharing;
 mod threads;
+mod unlocking;
 mod waits;
 mod writers;
 mod xattrs;
@@ -33,8 +35,9 @@ use plaitfs_engine::{RankId, Result, Stamp};
 
 pub use self::append::Piece;
 pub use self::attrs::{Attr, Changes};
+pub use self::listings::Listed;
 pub use self::locks::{Lock, Range};
-pub use self::names::{Created, Listed};
+pub use self::names::Created;
 pub use self::waits::Caller;
 use crate::driver::Engine;
 
@@ -49,12 +52,13 @@ pub struct Fs {
     wall_offset: i64,
     nodes: nodes::Nodes,
     handles: RwLock<HashMap<u64, Arc<handles::Handle>>>,
-    dirs: Mutex<HashMap<u64, Arc<Mutex<rustix::fs::Dir>>>>,
+    dirs: Mutex<HashMap<u64, Arc<Mutex<std::os::fd::OwnedFd>>>>,
     next_handle: AtomicU64,
     journal_ns: AtomicU64,
     callers: callers::Callers,
     /// For preloaded processes to map.
     pulse: std::fs::File,
+    kept: Arc<unlocking::Kept>,
     waits: waits::Waits,
     writers: writers::Writers,
     sharing: sharing::Sharing,
@@ -73,6 +77,7 @@ impl Fs {
         Ok(Self {
             nodes: nodes::Nodes::new(&backing)?,
             pulse: bypass::start(journal.clone())?,
+            kept: unlocking::Kept::tended(engine.clone())?,
             backing,
             journal,
             engine,

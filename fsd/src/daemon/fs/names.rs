@@ -2,21 +2,18 @@
 
 use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::fd_path;
 use plaitfs_engine::format::layout::STATE_DIR;
 use plaitfs_engine::protocol::Command;
-use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Statx};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Statx};
 use rustix::io::Errno;
 
 use super::attrs::kind;
-use super::nodes::{ROOT, stat_at};
+use super::nodes::{ROOT, stat_at, stat_if_there};
 use super::{Attr, Caller, Fs};
 
 pub enum Created {
@@ -26,15 +23,7 @@ pub enum Created {
     Link(u64),
 }
 
-pub struct Listed<'a> {
-    pub id: u64,
-    /// Where to go on after this entry.
-    pub next: u64,
-    pub kind: FileType,
-    pub name: &'a OsStr,
-}
-
-fn is_hidden(parent: u64, name: &OsStr) -> bool {
+pub fn is_hidden(parent: u64, name: &OsStr) -> bool {
     parent == ROOT && name == STATE_DIR
 }
 
@@ -91,7 +80,8 @@ impl Fs {
                 self.as_caller(caller, || fs::symlinkat(target, &dir, name))?
             }
             Created::Link(id) => {
-                let file = self.open_node(&*self.nodes.get(*id)?, OFlags::PATH)?;
+                let node = self.nodes.get(*id)?;
+                let file = self.open_node(&node, OFlags::PATH)?;
                 self.as_caller(caller, || {
                     fs::linkat(fs::CWD, fd_path(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)
                 })?;
@@ -106,7 +96,8 @@ impl Fs {
 
     pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr, flags: AtFlags) -> Result<()> {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
-        self.removing(caller, stat_at(&dir, name).ok(), || fs::unlinkat(&dir, name, flags))
+        let victim = stat_at(&dir, name)?;
+        self.removing(caller, Some(victim), || fs::unlinkat(&dir, name, flags))
     }
 
     pub fn rename(
@@ -118,18 +109,19 @@ impl Fs {
     ) -> Result<()> {
         let from_dir = self.dir_for(from.0, &from.1, Errno::PERM)?;
         let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
-        let replaced =
-            stat_at(&to_dir, &to.1).ok().filter(|_| !flags.contains(RenameFlags::EXCHANGE));
-        self.removing(caller, replaced, || {
+        let mut moved = vec![(stat_at(&from_dir, &from.1)?, &to)];
+        let mut target = stat_if_there(&to_dir, &to.1)?;
+        moved.extend(
+            target.take_if(|_| flags.contains(RenameFlags::EXCHANGE)).map(|stat| (stat, &from)),
+        );
+        self.removing(caller, target, || {
             fs::renameat_with(&from_dir, &from.1, &to_dir, &to.1, flags)
         })?;
-        for (dir, (parent, name)) in [(from_dir, from), (to_dir, to)] {
-            if let Some(node) = stat_at(&dir, &name)
-                .ok()
-                .and_then(|stat| self.nodes.get(self.nodes.id_of(&stat)).ok())
-            {
-                node.rename(parent, &name);
-            }
+        for (stat, (parent, name)) in &moved {
+            self.nodes
+                .get(self.nodes.id_of(stat))
+                .iter()
+                .for_each(|node| node.rename(*parent, name));
         }
         Ok(())
     }
@@ -143,14 +135,19 @@ impl Fs {
     ) -> Result<()> {
         let node =
             victim.and_then(|stat| Some((self.nodes.get(self.nodes.id_of(&stat)).ok()?, stat)));
+        let Some((node, stat)) = node else {
+            self.ensure_awaited(caller)?;
+            return self.as_caller(caller, remove);
+        };
         // Read first: once the file is gone, its number may be another's.
-        let view = node.as_ref().and_then(|(node, stat)| self.view(node, *stat, true).ok());
-        let last = node.as_ref().zip(view.as_ref()).filter(|(_, view)| view.links() <= 1);
-        let pointer =
-            last.and_then(|((node, _), view)| Some((self.doomed_pointer(node, view)?, view)));
+        let view = self.view(&node, stat, true)?;
+        let last = view.links() <= 1 && kind(&stat) == FileType::RegularFile;
+        let pointer = if last { self.doomed_pointer(&node, &view)? } else { None };
+        self.ensure_awaited(caller)?;
         self.as_caller(caller, remove)?;
-        pointer.into_iter().for_each(|(pointer, view)| self.remove_pointer(caller, pointer, view));
-        let Some(((node, stat), view)) = node.zip(view) else { return Ok(()) };
+        pointer
+            .into_iter()
+            .for_each(|pointer| self.remove_pointer(&caller.steadfast(), pointer, &view));
         if kind(&stat) == FileType::Directory {
             self.nodes.close_dir(node.id);
         } else if view.links() <= 1 && view.listing.is_active() {
@@ -161,62 +158,5 @@ impl Fs {
             let _ = self.command(caller, Command::Unlinked(view.listing));
         }
         Ok(())
-    }
-
-    pub fn opendir(&self, caller: &Caller, id: u64) -> Result<u64> {
-        if self.is_mirror(id) {
-            return Ok(0);
-        }
-        let dir = Dir::new(self.open_for(caller, &*self.nodes.get(id)?, OFlags::DIRECTORY)?)?;
-        let handle = self.next_handle.fetch_add(1, Relaxed);
-        self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
-        Ok(handle)
-    }
-
-    fn dir_handle(&self, handle: u64) -> Result<Arc<Mutex<Dir>>> {
-        Ok(self.dirs.lock().get(&handle).cloned().ok_or(Errno::BADF)?)
-    }
-
-    /// Offers entries from `offset` on, until `is_full` says that one did not fit.
-    pub fn readdir(
-        &self,
-        id: u64,
-        handle: u64,
-        offset: u64,
-        mut is_full: impl FnMut(Listed<'_>) -> bool,
-    ) -> Result<()> {
-        if self.is_mirror(id) {
-            return Ok(());
-        }
-        let dir = self.dir_handle(handle)?;
-        let mut dir = dir.lock();
-        dir.seek(offset as i64)?;
-        while let Some(entry) = dir.read().transpose()? {
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            let kind = match entry.file_type() {
-                FileType::Unknown => {
-                    stat_at(dir.fd()?, name).map_or(FileType::RegularFile, |stat| kind(&stat))
-                }
-                kind => kind,
-            };
-            let listed = Listed {
-                id: self.nodes.id_for(entry.ino()),
-                next: entry.offset() as u64,
-                kind,
-                name,
-            };
-            if !is_hidden(id, name) && is_full(listed) {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn fsyncdir(&self, handle: u64) -> Result<()> {
-        Ok(fs::fsync(self.dir_handle(handle)?.lock().fd()?)?)
-    }
-
-    pub fn releasedir(&self, handle: u64) {
-        self.dirs.lock().remove(&handle);
     }
 }

@@ -47,6 +47,8 @@ pub struct Node {
     /// The last listing of the file's state, with the inode number and link count that went with it.
     pub listing: Mutex<Option<((u64, u32), Listing)>>,
     pub readers: AtomicU32,
+    /// The length at which the last merge for a reader failed, if it did.
+    pub stuck_at: AtomicU64,
     /// Stamps of the last append on this rank, and of the last time the owner was told of a reader.
     pub appended: AtomicI64,
     pub watched: AtomicI64,
@@ -97,6 +99,10 @@ impl Nodes {
         }
     }
 
+    pub fn is_foreign(&self, stat: &Statx) -> bool {
+        self.device_of(stat) != 0
+    }
+
     fn device_of(&self, stat: &Statx) -> u64 {
         let (mut devices, device) = (self.devices.lock(), (stat.stx_dev_major, stat.stx_dev_minor));
         devices.iter().position(|known| *known == device).unwrap_or_else(|| {
@@ -113,7 +119,7 @@ impl Nodes {
 
     /// Counts one lookup by the kernel.
     pub fn remember(&self, parent: u64, name: &OsStr, stat: &Statx) -> Arc<Node> {
-        let (id, foreign) = (self.id_of(stat), self.device_of(stat) != 0);
+        let (id, foreign) = (self.id_of(stat), self.is_foreign(stat));
         let mut table = self.table.lock();
         let (node, lookups) = table.entry(id).or_insert_with(|| {
             let node = Node {
@@ -126,6 +132,7 @@ impl Nodes {
                 size: AtomicU64::new(stat.stx_size),
                 listing: Mutex::default(),
                 readers: AtomicU32::new(0),
+                stuck_at: AtomicU64::new(u64::MAX),
                 appended: AtomicI64::new(0),
                 watched: AtomicI64::new(0),
                 last_call: Mutex::default(),
@@ -158,14 +165,18 @@ impl Nodes {
         self.dirs.lock().clear();
     }
 
+    /// A directory and those above it, short of the top of the backing.
+    pub fn ancestry(&self, dir: u64) -> Vec<Arc<Node>> {
+        let below_top = |id| self.get(id).ok().filter(|_| id != ROOT);
+        std::iter::successors(below_top(dir), |dir| below_top(dir.place().0))
+            .take(MAX_DEPTH)
+            .collect()
+    }
+
     /// From the top of the backing.
     pub fn path(&self, node: &Node) -> PathBuf {
-        let up = |(parent, _): &(u64, OsString)| {
-            self.get(*parent).ok().filter(|dir| dir.id != ROOT).map(|dir| dir.place())
-        };
-        let places: Vec<_> =
-            std::iter::successors(Some(node.place()), up).take(MAX_DEPTH).collect();
-        places.iter().rev().map(|(_, name)| name).collect()
+        let (parent, name) = node.place();
+        self.ancestry(parent).iter().rev().map(|dir| dir.place().1).chain([name]).collect()
     }
 
     fn open_dir(&self, id: u64) -> Option<Arc<OwnedFd>> {
@@ -251,6 +262,18 @@ pub fn stat_at(dir: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Resu
     fs::statx(dir, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
 }
 
+/// A backing in trouble denies every name, so a denial counts only on both sides of a good answer.
+pub fn stat_if_there(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<Option<Statx>> {
+    let stat = || match stat_at(&dir, name) {
+        Err(Errno::NOENT) => Ok(None),
+        found => found.map(Some),
+    };
+    match stat()? {
+        None => stat_at(&dir, "").and_then(|_| stat()),
+        found => Ok(found),
+    }
+}
+
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
     Ok(fs::open(fd_path(fd), flags | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -296,7 +319,10 @@ impl Fs {
         }
         if let Some(pin) = listing.pin().filter(|_| listing.is_active()) {
             let name = Name::item(listing.key, Item::Pin(pin));
-            return self.backing.open_entry(&name, flags).map_err(|_| stale);
+            return self
+                .backing
+                .open_entry(&name, flags)
+                .map_err(|errno| if errno == Errno::NOENT { stale } else { errno.into() });
         }
         let dir = dir?;
         let successor = stat_at(&dir, &name).ok().filter(|stat| {

@@ -21,3 +21,35 @@ impl Caller {
         Some(Status(String::from_utf8_lossy(&status).into()))
     }
 }
+
+/// Signals whose default action is to do nothing, or to stop the process.
+const HARMLESS: [i32; 8] = [
+    libc::SIGCHLD,
+    libc::SIGCONT,
+    libc::SIGURG,
+    libc::SIGWINCH,
+    libc::SIGSTOP,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+];
+
+impl Caller {
+    /// Whether a signal that will end the thread is pending.
+    pub fn is_killed(&self) -> bool {
+        let fatal = |status: Status| {
+            let pending = status.mask("SigPnd")? | status.mask("ShdPnd")?;
+            let met = status.mask("SigBlk")? | status.mask("SigIgn")? | status.mask("SigCgt")?;
+            Some(HARMLESS.iter().fold(pending & !met, |mask, signal| mask & !(1 << (signal - 1))))
+        };
+        self.status().and_then(fatal).is_some_and(|signals| signals != 0)
+    }
+
+    /// Whether the thread is closing its files for the last time, by when no signal reaches it. It has
+    /// given up its memory. A kernel thread has none either, but ignores even `SIGKILL`.
+    pub fn is_exiting(&self) -> bool {
+        self.status().is_some_and(|status| {
+            status.get("VmSize").is_none() && status.mask("SigIgn") != Some(u64::MAX)
+        })
+    }
+}

@@ -1,11 +1,11 @@
 //! Waiting on behalf of a process, in a way that a signal can end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::AtomicUsize;
 use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use plaitfs_engine::protocol::{Command, Outcome};
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
@@ -32,6 +32,8 @@ pub struct Caller {
 #[derive(Default)]
 pub struct Waits {
     interrupted: Mutex<VecDeque<u64>>,
+    /// Requests that were answered for a dying caller, and whose threads have yet to come back.
+    abandoned: RwLock<BTreeSet<u64>>,
     pub for_locks: AtomicUsize,
 }
 
@@ -39,12 +41,6 @@ impl Caller {
     /// The same, for waits that no signal may end. The kernel numbers its requests from 1.
     pub fn steadfast(&self) -> Self {
         Self { request: 0, ..*self }
-    }
-
-    /// The kernel turns every fatal signal into a pending `SIGKILL`.
-    fn is_dying(&self) -> bool {
-        let pending = self.status().and_then(|status| status.mask("SigPnd"));
-        pending.is_some_and(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
     }
 }
 
@@ -55,16 +51,37 @@ impl Fs {
         interrupted.push_front(request);
     }
 
+    /// Call it before a request is answered in place of its thread, and [`Fs::came_back`] when that ends.
+    pub fn abandon(&self, caller: &Caller) {
+        self.waits.abandoned.write().insert(caller.request);
+    }
+
+    pub fn came_back(&self, caller: &Caller) {
+        self.waits.abandoned.write().remove(&caller.request);
+    }
+
+    /// Runs a step that must precede the answer, or else never happen. It must not touch the backing.
+    pub(super) fn before_answer<T>(&self, caller: &Caller, step: impl FnOnce() -> T) -> Result<T> {
+        let abandoned = self.waits.abandoned.read();
+        if abandoned.contains(&caller.request) { Err(Errno::INTR.into()) } else { Ok(step()) }
+    }
+
+    /// Keeps a change from starting once its caller is gone, and others may have moved on.
+    pub fn ensure_awaited(&self, caller: &Caller) -> Result<()> {
+        self.before_answer(caller, || ())
+    }
+
     pub(super) fn is_interrupted(&self, caller: &Caller) -> bool {
         self.waits.interrupted.lock().contains(&caller.request)
+            || self.ensure_awaited(caller).is_err()
     }
 
     /// Fails if a wait that began at `since` should end.
     pub(super) fn go_on(&self, caller: &Caller, since: Instant) -> Result<()> {
-        if self.is_interrupted(caller) && (since.elapsed() > GRACE || caller.is_dying()) {
+        if self.is_interrupted(caller) && (since.elapsed() > GRACE || caller.is_killed()) {
             return Err(Errno::INTR.into());
         }
-        Ok(())
+        self.ensure_awaited(caller)
     }
 
     pub(super) fn command(&self, caller: &Caller, command: Command) -> Result<Outcome> {
@@ -78,6 +95,7 @@ impl Fs {
         command: Command,
         then: impl FnOnce(Outcome) -> T + Send + 'static,
     ) -> Result<T> {
+        self.ensure_awaited(caller)?;
         let (since, (sender, result)) = (Instant::now(), sync_channel(1));
         self.engine.submit(command, move |outcome| drop(sender.send(outcome.map(then))));
         loop {

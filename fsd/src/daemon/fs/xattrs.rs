@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use plaitfs::locate::{MOUNT_XATTR, MountInfo};
+use plaitfs::locate::MountInfo;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::fd_path;
 use rustix::fs::{self, OFlags, XattrFlags};
@@ -42,9 +42,13 @@ impl Fs {
             return self.at_node(id, |path| fs::getxattr(path, name, value).map_err(absent));
         } else if name == CAPABILITY {
             return self.at_node(id, |path| fs::getxattr(path, name, value));
-        } else if name != MOUNT_XATTR {
-            return self.at_node_as(caller, id, |path| fs::getxattr(path, name, value));
         }
+        self.at_node_as(caller, id, |path| fs::getxattr(path, name, value))
+    }
+
+    /// Never touches the backing.
+    pub fn mount_xattr(&self, id: u64, value: &mut [u8]) -> Result<usize> {
+        let id = self.shown(id);
         let info =
             MountInfo { path: self.nodes.path(&*self.nodes.get(id)?).into(), ..self.info.clone() };
         let text = serde_json::to_vec(&info).map_err(std::io::Error::from)?;

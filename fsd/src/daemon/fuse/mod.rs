@@ -2,6 +2,7 @@
 
 mod convert;
 mod features;
+mod pending;
 mod readers;
 mod replies;
 mod requests;
@@ -16,18 +17,25 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
 
+use self::pending::Pending;
 use self::readers::{Readers, THREADS};
+use self::replies::Answer;
 use crate::fs::{Caller, Fs};
 
 /// Threads for requests that may block while the others are busy. More requests than this queue.
 const SPARE_THREADS: usize = 1024;
+/// Past so many requests on those threads or in their queue, all but closes fail with `EBUSY`.
+const MAX_ASIDE: usize = 4096;
 
 const NOBODY: u32 = 65_534;
 
 struct Adapter {
     fs: Arc<Fs>,
     readers: Readers,
+    pending: Arc<Pending>,
     spare: tokio::runtime::Handle,
+    /// Each job for the spare threads has a clone.
+    aside: Arc<()>,
     /// The kernel can map a file that bypasses its cache.
     direct_mmap: bool,
 }
@@ -41,15 +49,59 @@ fn caller(request: &Request) -> Caller {
 impl Adapter {
     /// Serves a request that may block. One reading thread always stays free, so that appends go on
     /// however slow the backing is.
-    fn serve(&self, request: &Request, job: impl FnOnce(&Fs, &Caller) + Send + 'static) {
-        if let Err(job) = self.readers.try_here(job, |job| job(&self.fs, &caller(request))) {
-            self.serve_aside(request, job);
+    fn serve<R: Answer<T>, T>(
+        &self,
+        request: &Request,
+        reply: R,
+        job: impl FnOnce(&Fs, &Caller) -> Result<T> + Send + 'static,
+    ) {
+        let here = |(reply, job)| self.serve_here(request, reply, job);
+        if let Err((reply, job)) = self.readers.try_here((reply, job), here) {
+            self.serve_aside(request, reply, job);
         }
     }
 
-    fn serve_aside(&self, request: &Request, job: impl FnOnce(&Fs, &Caller) + Send + 'static) {
-        let (fs, caller) = (self.fs.clone(), caller(request));
-        self.spare.spawn_blocking(move || job(&fs, &caller));
+    fn serve_here<R: Answer<T>, T>(
+        &self,
+        request: &Request,
+        reply: R,
+        job: impl FnOnce(&Fs, &Caller) -> Result<T>,
+    ) {
+        let caller = caller(request);
+        self.pending.enter(caller, reply);
+        self.pending.finish::<R, T>(&self.fs, &caller, job(&self.fs, &caller));
+    }
+
+    fn serve_aside<R: Answer<T>, T>(
+        &self,
+        request: &Request,
+        reply: R,
+        job: impl FnOnce(&Fs, &Caller) -> Result<T> + Send + 'static,
+    ) {
+        if Arc::strong_count(&self.aside) > MAX_ASIDE {
+            return reply.answer(&self.fs, Err(Errno::BUSY.into()));
+        }
+        let (pending, caller) = (self.pending.clone(), caller(request));
+        pending.enter(caller, reply);
+        self.spawn(move |fs| {
+            let outcome = fs.ensure_awaited(&caller).and_then(|()| job(fs, &caller));
+            pending.finish::<R, T>(fs, &caller, outcome);
+        });
+    }
+
+    /// Runs a job that closes something, and so is never refused. There are as many as things are open.
+    fn close(&self, job: impl FnOnce(&Fs) + Send + 'static) {
+        if let Err(job) = self.readers.try_here(job, |job| job(&self.fs)) {
+            self.spawn(job);
+        }
+    }
+
+    fn spawn(&self, job: impl FnOnce(&Fs) + Send + 'static) {
+        let (fs, counted) = (self.fs.clone(), self.aside.clone());
+        self.spare.spawn_blocking(move || {
+            job(&fs);
+            drop(counted);
+        });
     }
 }
 
@@ -77,6 +129,8 @@ pub fn mount(
         config.mount_options.push(MountOption::DefaultPermissions);
     }
     let adapter = Adapter {
+        pending: Pending::watched(&fs)?,
+        aside: Arc::default(),
         fs,
         readers: Readers::default(),
         spare: spare.handle().clone(),

@@ -1,63 +1,202 @@
 //! Sends the outcome of a call as its request's reply.
 
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::CString;
 use std::time::Duration;
 
-use fuser::{Generation, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyWrite, ReplyXattr};
-use plaitfs_engine::{Error, Result};
+use fuser::{
+    FileHandle, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
+    ReplyXattr,
+};
+use plaitfs_engine::Result;
+use rustix::fs::StatVfs;
 use rustix::io::Errno;
 
-use super::convert::file_attr;
-use crate::fs::{Attr, Fs};
+use super::convert::{file_attr, file_type};
+use crate::fs::{Attr, Caller, Fs, Listed, Range};
 
 /// The kernel caches no name and no attribute, since another rank may change either at any time.
-pub const TTL: Duration = Duration::ZERO;
+const TTL: Duration = Duration::ZERO;
 
-pub fn errno(fs: &Fs, error: &Error) -> fuser::Errno {
-    if error.errno() == Errno::STALE {
-        fs.note_stale();
-    }
-    fuser::Errno::from_i32(error.errno().raw_os_error())
+thread_local! {
+    static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-pub fn send_empty(fs: &Fs, reply: ReplyEmpty, outcome: Result<()>) {
-    match outcome {
-        Ok(()) => reply.ok(),
-        Err(error) => reply.error(errno(fs, &error)),
-    }
+pub trait Refuse: Any + Send {
+    fn refuse(self: Box<Self>, errno: fuser::Errno);
 }
 
-pub fn send_written(fs: &Fs, reply: ReplyWrite, bytes: &[u8], outcome: Result<()>) {
-    match outcome {
-        Ok(()) => reply.written(bytes.len() as u32),
-        Err(error) => reply.error(errno(fs, &error)),
-    }
-}
+/// A reply that can carry a `T`.
+pub trait Answer<T>: Refuse + Sized {
+    fn send(self, value: T);
 
-pub fn send_entry(fs: &Fs, reply: ReplyEntry, outcome: Result<Attr>) {
-    match outcome {
-        Ok(attr) => reply.entry(&TTL, &file_attr(&attr), Generation(0)),
-        Err(error) => reply.error(errno(fs, &error)),
-    }
-}
+    /// Takes back what the kernel would have come to hold, had it got the value.
+    fn undo(_: &Fs, _: &Caller, _: T) {}
 
-pub fn send_attr(fs: &Fs, reply: ReplyAttr, outcome: Result<Attr>) {
-    match outcome {
-        Ok(attr) => reply.attr(&TTL, &file_attr(&attr)),
-        Err(error) => reply.error(errno(fs, &error)),
+    fn answer(self, fs: &Fs, outcome: Result<T>) {
+        match outcome {
+            Ok(value) => self.send(value),
+            Err(error) => {
+                if error.errno() == Errno::STALE {
+                    fs.note_stale();
+                }
+                Box::new(self).refuse(fuser::Errno::from_i32(error.errno().raw_os_error()));
+            }
+        }
     }
 }
 
-/// A `size` of zero asks only how long the value is.
-pub fn send_xattr(
-    fs: &Fs,
-    reply: ReplyXattr,
-    size: u32,
-    fill: impl FnOnce(&mut [u8]) -> Result<usize>,
-) {
-    let mut value = vec![0; size as usize];
-    match fill(&mut value) {
-        Ok(len) if size == 0 => reply.size(len as u32),
-        Ok(len) => reply.data(&value[..len]),
-        Err(error) => reply.error(errno(fs, &error)),
+macro_rules! refusable {
+    ($($reply:ty),*) => {$(
+        impl Refuse for $reply {
+            fn refuse(self: Box<Self>, errno: fuser::Errno) {
+                self.error(errno);
+            }
+        }
+    )*};
+}
+
+refusable!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl);
+refusable!(ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
+
+pub struct OpenFile(pub u64, pub FopenFlags);
+pub struct OpenDir(pub u64);
+
+/// So many bytes of this thread's buffer.
+pub struct Buffered(usize);
+
+impl Buffered {
+    pub fn fill(size: u32, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Self> {
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            buffer.resize(buffer.len().max(size as usize), 0);
+            fill(&mut buffer[..size as usize]).map(Self)
+        })
+    }
+}
+
+/// An attribute's value, or a list of names. A request for none of it asks how long it is.
+pub struct Xattr(Vec<u8>, usize);
+
+impl Xattr {
+    pub fn fill(size: u32, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Self> {
+        let mut value = vec![0; size as usize];
+        let len = fill(&mut value)?;
+        Ok(Self(value, len))
+    }
+}
+
+impl Answer<()> for ReplyEmpty {
+    fn send(self, (): ()) {
+        self.ok();
+    }
+}
+
+impl Answer<usize> for ReplyWrite {
+    fn send(self, len: usize) {
+        self.written(len as u32);
+    }
+}
+
+impl Answer<Attr> for ReplyEntry {
+    fn send(self, attr: Attr) {
+        self.entry(&TTL, &file_attr(&attr), Generation(0));
+    }
+
+    fn undo(fs: &Fs, _: &Caller, attr: Attr) {
+        fs.forget(attr.id, 1);
+    }
+}
+
+impl Answer<Attr> for ReplyAttr {
+    fn send(self, attr: Attr) {
+        self.attr(&TTL, &file_attr(&attr));
+    }
+}
+
+impl Answer<OpenFile> for ReplyOpen {
+    fn send(self, OpenFile(handle, flags): OpenFile) {
+        self.opened(FileHandle(handle), flags);
+    }
+
+    fn undo(fs: &Fs, caller: &Caller, OpenFile(handle, _): OpenFile) {
+        fs.release(caller, handle);
+    }
+}
+
+impl Answer<OpenDir> for ReplyOpen {
+    fn send(self, OpenDir(handle): OpenDir) {
+        self.opened(FileHandle(handle), FopenFlags::empty());
+    }
+
+    fn undo(fs: &Fs, _: &Caller, OpenDir(handle): OpenDir) {
+        fs.releasedir(handle);
+    }
+}
+
+impl Answer<(Attr, OpenFile)> for ReplyCreate {
+    fn send(self, (attr, OpenFile(handle, flags)): (Attr, OpenFile)) {
+        self.created(&TTL, &file_attr(&attr), Generation(0), FileHandle(handle), flags);
+    }
+
+    fn undo(fs: &Fs, caller: &Caller, (attr, file): (Attr, OpenFile)) {
+        ReplyOpen::undo(fs, caller, file);
+        ReplyEntry::undo(fs, caller, attr);
+    }
+}
+
+impl Answer<Buffered> for ReplyData {
+    fn send(self, Buffered(len): Buffered) {
+        READ_BUFFER.with_borrow(|buffer| self.data(&buffer[..len]));
+    }
+}
+
+impl Answer<CString> for ReplyData {
+    fn send(self, target: CString) {
+        self.data(target.as_bytes());
+    }
+}
+
+impl Answer<Xattr> for ReplyXattr {
+    fn send(self, Xattr(value, len): Xattr) {
+        if value.is_empty() { self.size(len as u32) } else { self.data(&value[..len]) }
+    }
+}
+
+impl Answer<Vec<Listed>> for ReplyDirectory {
+    fn send(mut self, entries: Vec<Listed>) {
+        for Listed { id, next, kind, name } in entries {
+            if self.add(INodeNo(id), next, file_type(kind), name) {
+                break;
+            }
+        }
+        self.ok();
+    }
+}
+
+impl Answer<u64> for ReplyLseek {
+    fn send(self, offset: u64) {
+        self.offset(offset as i64);
+    }
+}
+
+impl Answer<Vec<u8>> for ReplyIoctl {
+    fn send(self, answer: Vec<u8>) {
+        self.ioctl(0, &answer);
+    }
+}
+
+impl Answer<(i32, Range)> for ReplyLock {
+    /// The holder may be on another node, so there is no process to name.
+    fn send(self, (kind, Range { start, last }): (i32, Range)) {
+        self.locked(start, last, kind, 0);
+    }
+}
+
+impl Answer<StatVfs> for ReplyStatfs {
+    fn send(self, s: StatVfs) {
+        let (block, name, fragment) = (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
+        self.statfs(s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name, fragment);
     }
 }

@@ -1,41 +1,37 @@
 //! Translates each FUSE request to a call of the filesystem, and does nothing else.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo,
-    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
-    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
+use plaitfs::locate::MOUNT_XATTR;
 use plaitfs_client::wire;
 use plaitfs_preload::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
-use super::convert::{file_attr, file_type, timespec};
+use super::convert::timespec;
 use super::features::caching;
-use super::replies::{TTL, errno, send_attr, send_empty, send_entry, send_written, send_xattr};
+use super::replies::{Answer, Buffered, OpenDir, OpenFile, Xattr};
 use super::{Adapter, caller};
-use crate::fs::{Caller, Changes, Created, Fs, Listed, Lock, Piece, Range};
+use crate::fs::{Changes, Created, Fs, Lock, Piece, Range};
+
+/// The same attribute of the mountpoint. With `allow_other`, the kernel first asks the backing whether
+/// the caller may read any attribute but those of the system.
+const UNCHECKED_MOUNT_XATTR: &str = "system.plait.mount";
 
 /// A reader that could seek would read ahead, and one that could trust the size would read nothing.
 const LIKE_A_PIPE: FopenFlags = FopenFlags::FOPEN_DIRECT_IO
     .union(FopenFlags::FOPEN_NONSEEKABLE)
     .union(FopenFlags::FOPEN_STREAM);
 
-thread_local! {
-    static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
 fn open_flags(flags: i32) -> OFlags {
     OFlags::from_bits_retain(flags as u32)
-}
-
-fn write(fs: &Fs, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>, reply: ReplyWrite) {
-    send_written(fs, reply, piece.bytes.as_ref(), fs.write(caller, piece));
 }
 
 impl Adapter {
@@ -48,9 +44,7 @@ impl Adapter {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        self.serve(request, move |fs, caller| {
-            send_entry(fs, reply, fs.make(caller, parent.0, &name, &what))
-        });
+        self.serve(request, reply, move |fs, caller| fs.make(caller, parent.0, &name, &what));
     }
 
     fn remove(
@@ -62,9 +56,7 @@ impl Adapter {
         reply: ReplyEmpty,
     ) {
         let name = name.to_owned();
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.unlink(caller, parent.0, &name, flags))
-        });
+        self.serve(request, reply, move |fs, caller| fs.unlink(caller, parent.0, &name, flags));
     }
 
     fn lock(
@@ -75,9 +67,7 @@ impl Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve_aside(request, move |fs, caller| {
-            send_empty(fs, reply, fs.lock(caller, handle.0, lock, wait))
-        });
+        self.serve_aside(request, reply, move |fs, caller| fs.lock(caller, handle.0, lock, wait));
     }
 }
 
@@ -93,7 +83,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        self.serve(request, move |fs, _| send_entry(fs, reply, fs.lookup(parent.0, &name)));
+        self.serve(request, reply, move |fs, _| fs.lookup(parent.0, &name));
     }
 
     fn forget(&self, _: &Request, node: INodeNo, count: u64) {
@@ -109,9 +99,9 @@ impl Filesystem for Adapter {
     ) {
         // A read through the kernel's cache stops at the size, and shows only as this request for it.
         let reading = handle.filter(|_| !self.direct_mmap);
-        self.serve(request, move |fs, caller| {
-            let merged = reading.map_or(Ok(()), |handle| fs.merge_for_reader(caller, handle.0));
-            send_attr(fs, reply, merged.and_then(|()| fs.getattr(node.0)));
+        self.serve(request, reply, move |fs, caller| {
+            reading.map_or(Ok(()), |handle| fs.merge_for_reader(caller, handle.0))?;
+            fs.getattr(node.0)
         });
     }
 
@@ -147,16 +137,11 @@ impl Filesystem for Adapter {
             handle: handle.map(|handle| handle.0),
             drop_privileges,
         };
-        self.serve(request, move |fs, caller| {
-            send_attr(fs, reply, fs.setattr(caller, node.0, &changes))
-        });
+        self.serve(request, reply, move |fs, caller| fs.setattr(caller, node.0, &changes));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        self.serve(request, move |fs, _| match fs.readlink(node.0) {
-            Ok(target) => reply.data(target.as_bytes()),
-            Err(error) => reply.error(errno(fs, &error)),
-        });
+        self.serve(request, reply, move |fs, _| fs.readlink(node.0));
     }
 
     fn mknod(
@@ -230,9 +215,7 @@ impl Filesystem for Adapter {
     ) {
         let (from, to) = ((parent.0, name.to_owned()), (new_parent.0, new_name.to_owned()));
         let flags = sys::RenameFlags::from_bits_retain(flags.bits());
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.rename(caller, from, to, flags))
-        });
+        self.serve(request, reply, move |fs, caller| fs.rename(caller, from, to, flags));
     }
 
     fn open(
@@ -244,16 +227,14 @@ impl Filesystem for Adapter {
         reply: ReplyOpen,
     ) {
         let direct_mmap = self.direct_mmap;
-        self.serve(request, move |fs, caller| {
-            match fs.open(caller, node.0, open_flags(flags.0), drop_privileges) {
-                Ok(opened) if fs.is_mirror(node.0) => {
-                    reply.opened(FileHandle(opened.handle), LIKE_A_PIPE)
-                }
-                Ok(opened) => {
-                    reply.opened(FileHandle(opened.handle), caching(direct_mmap, opened.merging))
-                }
-                Err(error) => reply.error(errno(fs, &error)),
-            }
+        self.serve(request, reply, move |fs, caller| {
+            let opened = fs.open(caller, node.0, open_flags(flags.0), drop_privileges)?;
+            let flags = if fs.is_mirror(node.0) {
+                LIKE_A_PIPE
+            } else {
+                caching(direct_mmap, opened.merging)
+            };
+            Ok(OpenFile(opened.handle, flags))
         });
     }
 
@@ -271,20 +252,9 @@ impl Filesystem for Adapter {
     ) {
         let (name, mode, direct_mmap) =
             (name.to_owned(), Mode::from_raw_mode(mode), self.direct_mmap);
-        self.serve(request, move |fs, caller| {
-            match fs.create(caller, parent.0, &name, mode, open_flags(flags)) {
-                Ok((attr, opened)) => {
-                    let flags = caching(direct_mmap, opened.merging);
-                    reply.created(
-                        &TTL,
-                        &file_attr(&attr),
-                        Generation(0),
-                        FileHandle(opened.handle),
-                        flags,
-                    );
-                }
-                Err(error) => reply.error(errno(fs, &error)),
-            }
+        self.serve(request, reply, move |fs, caller| {
+            let (attr, opened) = fs.create(caller, parent.0, &name, mode, open_flags(flags))?;
+            Ok((attr, OpenFile(opened.handle, caching(direct_mmap, opened.merging))))
         });
     }
 
@@ -296,17 +266,13 @@ impl Filesystem for Adapter {
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        process: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.serve(request, move |fs, caller| {
-            READ_BUFFER.with_borrow_mut(|buffer| {
-                buffer.resize(buffer.len().max(size as usize), 0);
-                match fs.read(caller, handle.0, offset, &mut buffer[..size as usize]) {
-                    Ok(len) => reply.data(&buffer[..len]),
-                    Err(error) => reply.error(errno(fs, &error)),
-                }
-            });
+        // Only a read that goes straight to its process names it.
+        let paged = process.is_none();
+        self.serve(request, reply, move |fs, caller| {
+            Buffered::fill(size, |buffer| fs.read(caller, handle.0, offset, buffer, paged))
         });
     }
 
@@ -331,15 +297,19 @@ impl Filesystem for Adapter {
             mapped: write_flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        let caller = caller(request);
-        if let Some(outcome) = self.fs.try_append(&caller, &piece) {
-            send_written(&self.fs, reply, bytes, outcome);
-            self.readers.appended(node.0);
-        } else if let Err(reply) =
-            self.readers.try_here(reply, |reply| write(&self.fs, &caller, &piece, reply))
-        {
+        let len = bytes.len();
+        if let Some(outcome) = self.fs.try_append(&caller(request), &piece) {
+            reply.answer(&self.fs, outcome.map(|()| len));
+            return self.readers.appended(node.0);
+        }
+        let here = |reply| {
+            self.serve_here(request, reply, |fs, caller| fs.write(caller, &piece).map(|()| len))
+        };
+        if let Err(reply) = self.readers.try_here(reply, here) {
             let piece = piece.to_owned();
-            self.serve_aside(request, move |fs, caller| write(fs, caller, &piece, reply));
+            self.serve_aside(request, reply, move |fs, caller| {
+                fs.write(caller, &piece).map(|()| len)
+            });
         }
     }
 
@@ -351,13 +321,18 @@ impl Filesystem for Adapter {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        match self.fs.flush(&caller(request), handle.0, owner.0) {
-            (flushed, false) => send_empty(&self.fs, reply, flushed),
-            (flushed, true) => self.serve(request, move |fs, caller| {
-                fs.unlock_all(caller, handle.0, owner.0);
-                send_empty(fs, reply, flushed);
-            }),
+        let (caller, pending) = (caller(request), self.pending.clone());
+        let (flushed, locks) = self.fs.flush(&caller, handle.0, owner.0);
+        let Some(locks) = locks else { return reply.answer(&self.fs, flushed) };
+        if pending.has_let_go(&caller) {
+            reply.ok();
+            return self.close(move |fs| _ = fs.unlock_closed(&caller, locks));
         }
+        pending.enter(caller, reply);
+        self.close(move |fs| {
+            let unlocked = fs.unlock_closed(&caller, locks);
+            pending.finish::<ReplyEmpty, ()>(fs, &caller, flushed.and(unlocked));
+        });
     }
 
     fn release(
@@ -370,15 +345,12 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let release = move |fs: &Fs, caller: &Caller| {
-            fs.release(caller, handle.0);
+        let caller = caller(request);
+        let release = move |fs: &Fs| {
+            fs.release(&caller, handle.0);
             reply.ok();
         };
-        if self.fs.release_waits(handle.0) {
-            self.serve(request, release)
-        } else {
-            release(&self.fs, &caller(request))
-        }
+        if self.fs.release_waits(handle.0) { self.close(release) } else { release(&self.fs) }
     }
 
     fn fsync(
@@ -389,9 +361,7 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.fsync(caller, handle.0, data_only))
-        });
+        self.serve(request, reply, move |fs, caller| fs.fsync(caller, handle.0, data_only));
     }
 
     fn fallocate(
@@ -405,8 +375,8 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let mode = sys::FallocateFlags::from_bits_retain(mode as u32);
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.fallocate(caller, handle.0, offset, len, mode))
+        self.serve(request, reply, move |fs, caller| {
+            fs.fallocate(caller, handle.0, offset, len, mode)
         });
     }
 
@@ -419,11 +389,8 @@ impl Filesystem for Adapter {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        self.serve(request, move |fs, caller| {
-            match fs.seek(caller, handle.0, offset as u64, whence == libc::SEEK_HOLE) {
-                Ok(offset) => reply.offset(offset as i64),
-                Err(error) => reply.error(errno(fs, &error)),
-            }
+        self.serve(request, reply, move |fs, caller| {
+            fs.seek(caller, handle.0, offset as u64, whence == libc::SEEK_HOLE)
         });
     }
 
@@ -440,24 +407,19 @@ impl Filesystem for Adapter {
     ) {
         if command == wire::OPCODE {
             let call = input.to_vec();
-            return self.serve(request, move |fs, caller| {
-                reply.ioctl(0, &fs.share(caller, handle.0, &call))
-            });
+            return self
+                .serve(request, reply, move |fs, caller| Ok(fs.share(caller, handle.0, &call)));
         }
         let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {
             return reply.error(Errno::ENOTTY);
         };
-        self.serve(request, move |fs, caller| match fs.grant(caller, handle.0, &message) {
-            Ok(answer) => reply.ioctl(0, &answer),
-            Err(error) => reply.error(errno(fs, &error)),
+        self.serve(request, reply, move |fs, caller| {
+            fs.grant(caller, handle.0, &message).map(Vec::from)
         });
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.serve(request, move |fs, caller| match fs.opendir(caller, node.0) {
-            Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
-            Err(error) => reply.error(errno(fs, &error)),
-        });
+        self.serve(request, reply, move |fs, caller| fs.opendir(caller, node.0).map(OpenDir));
     }
 
     fn readdir(
@@ -466,17 +428,10 @@ impl Filesystem for Adapter {
         node: INodeNo,
         handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
-        self.serve(request, move |fs, _| {
-            let add = |entry: Listed<'_>| {
-                reply.add(INodeNo(entry.id), entry.next, file_type(entry.kind), entry.name)
-            };
-            match fs.readdir(node.0, handle.0, offset, add) {
-                Ok(()) => reply.ok(),
-                Err(error) => reply.error(errno(fs, &error)),
-            }
-        });
+        let room = reply.remaining_capacity();
+        self.serve(request, reply, move |fs, _| fs.readdir(node.0, handle.0, offset, room));
     }
 
     fn fsyncdir(
@@ -487,42 +442,30 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, move |fs, _| send_empty(fs, reply, fs.fsyncdir(handle.0)));
+        self.serve(request, reply, move |fs, _| fs.fsyncdir(handle.0));
     }
 
     fn releasedir(
         &self,
-        request: &Request,
+        _: &Request,
         _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, move |fs, _| {
+        self.close(move |fs| {
             fs.releasedir(handle.0);
             reply.ok();
         });
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.serve(request, move |fs, _| match fs.statfs() {
-            Ok(s) => reply.statfs(
-                s.f_blocks,
-                s.f_bfree,
-                s.f_bavail,
-                s.f_files,
-                s.f_ffree,
-                s.f_bsize as u32,
-                s.f_namemax as u32,
-                s.f_frsize as u32,
-            ),
-            Err(error) => reply.error(errno(fs, &error)),
-        });
+        self.serve(request, reply, move |fs, _| fs.statfs());
     }
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let mask = sys::Access::from_bits_retain(mask.bits() as _);
-        self.serve(request, move |fs, _| send_empty(fs, reply, fs.access(node.0, mask)));
+        self.serve(request, reply, move |fs, _| fs.access(node.0, mask));
     }
 
     fn getxattr(
@@ -533,15 +476,20 @@ impl Filesystem for Adapter {
         size: u32,
         reply: ReplyXattr,
     ) {
+        // `plait status` must get this even when every other thread is stuck.
+        if name == MOUNT_XATTR || (name == UNCHECKED_MOUNT_XATTR && node == INodeNo::ROOT) {
+            return reply
+                .answer(&self.fs, Xattr::fill(size, |value| self.fs.mount_xattr(node.0, value)));
+        }
         let name = name.to_owned();
-        self.serve(request, move |fs, caller| {
-            send_xattr(fs, reply, size, |value| fs.getxattr(caller, node.0, &name, value))
+        self.serve(request, reply, move |fs, caller| {
+            Xattr::fill(size, |value| fs.getxattr(caller, node.0, &name, value))
         });
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
-        self.serve(request, move |fs, caller| {
-            send_xattr(fs, reply, size, |names| fs.listxattr(caller, node.0, names))
+        self.serve(request, reply, move |fs, caller| {
+            Xattr::fill(size, |names| fs.listxattr(caller, node.0, names))
         });
     }
 
@@ -557,16 +505,14 @@ impl Filesystem for Adapter {
     ) {
         let (name, value, flags) =
             (name.to_owned(), value.to_vec(), sys::XattrFlags::from_bits_retain(flags as u32));
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.setxattr(caller, node.0, &name, &value, flags))
+        self.serve(request, reply, move |fs, caller| {
+            fs.setxattr(caller, node.0, &name, &value, flags)
         });
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.serve(request, move |fs, caller| {
-            send_empty(fs, reply, fs.removexattr(caller, node.0, &name))
-        });
+        self.serve(request, reply, move |fs, caller| fs.removexattr(caller, node.0, &name));
     }
 
     fn getlk(
@@ -582,14 +528,7 @@ impl Filesystem for Adapter {
         reply: ReplyLock,
     ) {
         let lock = Lock { owner: owner.0, kind, range: Some(Range { start, last }) };
-        self.serve(request, move |fs, _| match fs.test_lock(handle.0, lock) {
-            // The holder may be on another node, so there is no process to name.
-            Ok(Lock { kind, range, .. }) => {
-                let Range { start, last } = range.unwrap_or(Range { start, last });
-                reply.locked(start, last, kind, 0);
-            }
-            Err(error) => reply.error(errno(fs, &error)),
-        });
+        self.serve(request, reply, move |fs, _| fs.test_lock(handle.0, lock));
     }
 
     fn setlk(

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::{Arc, OnceLock};
 
 use plaitfs_engine::Result;
+use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::protocol::{Command, Edition, STRIPE, StripeRead};
 use rustix::io::Errno;
 
@@ -30,7 +31,8 @@ impl Fs {
         let mut filled = 0;
         while filled < buffer.len() && !node.foreign {
             let (at, bytes) = (offset + filled as u64, Arc::new(OnceLock::new()));
-            let anchor = self.anchor(node, file, view)?;
+            let fd = Some(Arc::new(file.try_clone()?.into()));
+            let anchor = Anchor { fd, ..self.anchor(node, file, view)? };
             let lagging = self.backing.has_stale_attributes();
             let wanted =
                 StripeRead { anchor, edition, number: at / STRIPE, lagging, bytes: bytes.clone() };

@@ -196,7 +196,8 @@ impl Fs {
             want = Some(Want { bytes, era: *part.era.insert(self.era_for_share(caller, handle)?) });
         }
         self.refresh(caller, handle)?;
-        let (file, main) = self.up_to(caller, handle, u64::MAX)?;
+        let (file, main, merged) = self.up_to(caller, handle, u64::MAX)?;
+        merged?;
         ensure_named(&main)?;
         let step = PartStep::Read {
             seat: seat(caller, &group)?,

@@ -130,7 +130,9 @@ impl Fs {
         }
         if let Some(era) = rest.era {
             bytes.resize((rest.end - rest.start).min(LONGEST_PIECE) as usize, 0);
-            if self.read_file(&caller.steadfast(), handle, rest.start, &mut bytes)? < bytes.len() {
+            if self.read_file(&caller.steadfast(), handle, rest.start, &mut bytes, false)?
+                < bytes.len()
+            {
                 return Err(truncated());
             }
             self.check_era(caller, handle, era)?;

@@ -34,9 +34,15 @@ pub struct Found {
 pub struct LastHistory(Mutex<Option<(History, Instant)>>);
 
 impl LastHistory {
-    /// It holds its file open.
+    /// It holds its file open, and closing that waits for a backing that hangs.
     pub fn drop_if_idle(&self) {
-        self.0.lock().take_if(|(_, used)| used.elapsed() > HISTORY_LIFE);
+        let idle = self
+            .0
+            .try_lock()
+            .and_then(|mut last| last.take_if(|(_, used)| used.elapsed() > HISTORY_LIFE));
+        if let Some(idle) = idle {
+            tokio::task::spawn_blocking(move || drop(idle));
+        }
     }
 }
 

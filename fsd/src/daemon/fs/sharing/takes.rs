@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use super::TURNS;
 use crate::fs::attrs::View;
 use crate::fs::handles::Handle;
-use crate::fs::nodes::{Node, reopen, stat_at};
+use crate::fs::nodes::{Node, reopen, stat_at, stat_if_there};
 use crate::fs::waits::POLL;
 use crate::fs::{Caller, Fs};
 
@@ -38,6 +38,7 @@ struct Direct<'a> {
 
 impl Disk for Direct<'_> {
     async fn perform(&self, op: Op) -> Result<Output> {
+        self.fs.ensure_awaited(self.caller)?;
         self.fs.backing.perform(&op)
     }
 }
@@ -176,13 +177,19 @@ impl Fs {
         len: u64,
         truncate: impl FnOnce(&Caller) -> Result<()>,
     ) -> Result<()> {
-        if (len > 0 && len >= view.len()) || !self.has_pointer(node, view) {
+        if len > view.len() || !self.has_pointer(node, view)? {
             return truncate(caller);
         }
+        let pointer = self.pointer(node, file, view)?;
+        // This cuts nothing off, but it may repeat a truncation that failed to pull the pointer back.
+        if len > 0 && len == view.len() && run(pointer.offset(&self.store(caller)))? <= len {
+            return truncate(caller);
+        }
+        self.ensure_awaited(caller)?;
         // An interrupted truncation would go on, and leave the pointer where it was.
         let caller = caller.steadfast();
         truncate(&caller)?;
-        run(self.pointer(node, file, view)?.truncated(&self.store(&caller), len))
+        run(pointer.truncated(&self.store(&caller), len))
     }
 
     /// A client's copy of a queue that was filled again would be handed out a second time.
@@ -193,10 +200,13 @@ impl Fs {
         Ok(())
     }
 
-    fn has_pointer(&self, node: &Node, view: &View) -> bool {
-        let key = Pointer::of(view.stat.stx_ino, Birth::Unknown, &view.listing).key;
-        !node.foreign
-            && !self.backing.list(&Name::pointer(key)).is_err_and(|error| error.is_missing())
+    fn has_pointer(&self, node: &Node, view: &View) -> Result<bool> {
+        let name = Name::pointer(Pointer::of(view.stat.stx_ino, Birth::Unknown, &view.listing).key);
+        // Only a listing gets past a client's memory of a missing name.
+        let listed = || self.backing.caches_names() && self.backing.list(&name).is_ok();
+        Ok(!node.foreign
+            && (listed()
+                || stat_if_there(self.backing.root(), name.to_string().as_ref())?.is_some()))
     }
 
     /// The pointer of a file that is about to lose its last name, if it has one, and a way to the file.
@@ -204,10 +214,12 @@ impl Fs {
         &self,
         node: &Node,
         view: &View,
-    ) -> Option<(Pointer, OwnedFd)> {
-        let file =
-            self.has_pointer(node, view).then(|| self.open_node(node, OFlags::PATH).ok())??;
-        Some((self.pointer(node, &file, view).ok()?, file))
+    ) -> Result<Option<(Pointer, OwnedFd)>> {
+        if !self.has_pointer(node, view)? {
+            return Ok(None);
+        }
+        let file = self.open_node(node, OFlags::PATH)?;
+        Ok(Some((self.pointer(node, &file, view)?, file)))
     }
 
     /// NFS gives a removed file a hidden name while it is open, and its takers would not know that it is

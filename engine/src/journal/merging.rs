@@ -75,7 +75,7 @@ impl Journal {
     }
 
     pub(crate) fn backlog(&self, id: StreamId) -> Option<Backlog> {
-        let mut inner = self.drained();
+        let mut inner = self.inquired(id, |_| true);
         let (shut, stalled) = (inner.shut, inner.lanes.stalled);
         let pressed = shut || inner.log.is_filling() || inner.log.storage_error.is_some();
         inner.with(id, |stream, log| {
@@ -115,7 +115,7 @@ impl Journal {
         until: Stamp,
         seal_held: bool,
     ) -> Option<u64> {
-        self.drained().with(id, |stream, log| {
+        self.inquired(id, |_| true).with(id, |stream, log| {
             stream.end_call_if_returned(log);
             stream.seal_recovered(log, mark);
             if seal_held {

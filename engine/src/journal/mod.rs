@@ -19,7 +19,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::io::Errno;
 
 pub use self::dir::{JournalDir, Occupancy};
@@ -27,7 +27,7 @@ pub use self::lanes::Applicant;
 use self::lanes::Lanes;
 use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
-pub use self::records::{Append, Call, MAX_HELD_LINE, MAX_WRITE, Sequel, Source};
+pub use self::records::{Append, Call, Inquiry, MAX_HELD_LINE, MAX_WRITE, Sequel, Source};
 pub use self::recover::Damage;
 use self::stream::Stream;
 pub use self::stream::{Host, RecordInfo, StreamInfo};
@@ -129,6 +129,18 @@ impl Journal {
         outcome
     }
 
+    /// Like [`Journal::drained`], having found out whether the stream's latest call has returned, if that
+    /// is from a chosen source.
+    fn inquired(&self, id: StreamId, chosen: impl Fn(Source) -> bool) -> MutexGuard<'_, Inner> {
+        let mut inner = self.drained();
+        let calls =
+            |stream: &&mut Stream| stream.open_call.as_ref().is_some_and(|it| chosen(it.source));
+        if let Some(inquiry) = inner.stream(id).filter(calls).and_then(|stream| stream.inquiry()) {
+            MutexGuard::unlocked(&mut inner, inquiry);
+        }
+        inner
+    }
+
     /// Gives up on an append, and drops what came before it in the same record.
     pub fn abandon(&self, id: StreamId, append: &Append<'_>, error: &Error) {
         self.inner.lock().with(id, |stream, log| stream.abandon(log, append, error));
@@ -141,7 +153,7 @@ impl Journal {
     /// A process has closed a descriptor: what it left unfinished becomes a record. Fails if its record
     /// had to be dropped.
     pub fn flush(&self, id: StreamId, source: Source, now: Stamp) -> Result<(), Error> {
-        let mut inner = self.drained();
+        let mut inner = self.inquired(id, |other| other == source);
         let lagging = inner.revoke_sources(id, true, |other| other == source);
         let refused = inner.with(id, |stream, log| {
             if lagging.is_empty() && stream.drafts.contains_key(&source) {
@@ -154,7 +166,7 @@ impl Journal {
 
     /// Makes records of all that is held for one handle, and says whether the stream has any to merge.
     pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) -> bool {
-        let mut inner = self.drained();
+        let mut inner = self.inquired(id, |source| source.handle == handle);
         inner.seal_handle(id, handle, now);
         inner.stream(id).is_some_and(|stream| stream.pending() > 0)
     }

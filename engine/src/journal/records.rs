@@ -26,15 +26,20 @@ pub struct Source {
     pub process: u64,
 }
 
-/// A system call that the kernel may deliver in several pieces.
+/// A system call that the kernel may deliver in several pieces. These methods run under the journal's
+/// lock, and must not wait.
 pub trait Call: Send {
+    /// Whether it is known to have.
     fn has_returned(&self) -> bool;
 
-    /// Like the opposite of [`Call::has_returned`], but where that cannot be found out, the likelier answer.
-    fn is_under_way(&self) -> bool {
-        !self.has_returned()
+    /// A way to bring that knowledge up to date, if it can lag.
+    fn inquiry(&self) -> Option<Inquiry> {
+        None
     }
 }
+
+/// Runs with the journal unlocked.
+pub type Inquiry = Box<dyn FnOnce()>;
 
 /// Whether more pieces of the same call may follow this one.
 pub enum Sequel {
@@ -276,8 +281,8 @@ impl Stream {
         self.open_call.as_ref().is_some_and(|open| open.source == source)
     }
 
-    pub(super) fn has_call_under_way(&self) -> bool {
-        self.open_call.as_ref().is_some_and(|open| open.call.is_under_way())
+    pub(super) fn inquiry(&self) -> Option<Inquiry> {
+        self.open_call.as_ref()?.call.inquiry()
     }
 
     /// Seals what the latest call completed, now that it is known to have returned.

@@ -1,11 +1,12 @@
 //! What a mount still does for its processes while its view of the backing hangs.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, IoSlice, Write};
 use std::process::{Child, Stdio};
+use std::time::Duration;
 
 use plaitfs_tests::view::View;
-use plaitfs_tests::{Cluster, Run, as_root, wait_until};
+use plaitfs_tests::{Cluster, Run, as_root, programs, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
 fn behind_a_view(config: &str) -> (Cluster, View) {
@@ -101,4 +102,24 @@ fn a_site_wide_mount_tells_where_its_daemon_is() {
         let info = cluster.command("python3").args(["-c", script]).succeeds();
         assert!(info.contains(cluster[0].journal.to_str().unwrap()), "{info}");
     });
+}
+
+#[test]
+fn a_long_write_stays_one_record_however_long_it_waits_for_room() {
+    let (cluster, view) = behind_a_view("journal.max_size = '8MiB'");
+    let [mut filler, mut long] = ["filler", "long"].map(|name| cluster[0].open_append(name));
+    let hang = view.hang();
+    (0..45).for_each(|_| filler.write_all(&[1; 100_000]).unwrap());
+    std::thread::scope(|scope| {
+        let writer =
+            scope.spawn(|| long.write_vectored(&[IoSlice::new(&[2; 3000]); 1024]).unwrap());
+        // The length of the fault.
+        std::thread::sleep(Duration::from_millis(2500));
+        let stalled = !writer.is_finished();
+        drop(hang);
+        assert_eq!((stalled, writer.join().unwrap()), (true, 3_072_000));
+    });
+    let mut log = cluster.command(programs::plait());
+    let records = log.args(["log", "--json"]).arg(cluster[0].path("long")).succeeds();
+    assert!(records.lines().count() == 1 && records.contains("3072000"), "{records}");
 }

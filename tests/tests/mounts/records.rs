@@ -103,6 +103,8 @@ fn a_write_or_writev_that_the_kernel_splits_is_one_record() {
                 assert_eq!((&long).write_vectored(&pieces).unwrap(), len);
             }
         });
+        // This ends whatever call is open, which is right only while the kernel keeps the two apart.
+        scope.spawn(|| (0..20).for_each(|_| long.sync_data().unwrap()));
         while !writer.is_finished() {
             (&noise).write_all(&[0]).unwrap();
         }
@@ -194,4 +196,42 @@ fn a_process_can_exec_straight_after_a_write_that_may_have_been_split() {
         .env("SCRIPT", script)
         .succeeds();
     assert_eq!(runs(&cluster[0].path("e")), [(b'x', 50_000)]);
+}
+
+#[test]
+fn an_asynchronous_write_is_merged_while_its_thread_sleeps_or_computes() {
+    let cluster = Cluster::of(1).config("merge.interval = '1ms'").start();
+    let program = r#"#include <linux/aio_abi.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int main(int argc, char **argv) {
+            static char bytes[5000];
+            struct iocb block = {.aio_fildes = 1, .aio_lio_opcode = IOCB_CMD_PWRITE,
+                .aio_buf = (unsigned long)bytes, .aio_nbytes = sizeof bytes}, *blocks = &block;
+            aio_context_t context = 0;
+            if (syscall(SYS_io_setup, 1, &context) || syscall(SYS_io_submit, context, 1, &blocks) != 1)
+                return 1;
+            for (;;) if (argv[1][0] == 's') pause();
+        }"#;
+    fs::write(cluster.root().join("aio.c"), program).unwrap();
+    cluster.command("cc").args(["-o", "aio", "aio.c"]).succeeds();
+    for name in ["sleeps", "computes"] {
+        let mut writer = cluster.command(cluster.root().join("aio"));
+        let mut writer = writer.arg(name).stdout(cluster[0].open_append(name)).spawn().unwrap();
+        wait_until("the record is merged", || {
+            fs::read(cluster[0].path(name)).unwrap().len() == 5000
+        });
+        assert!(writer.try_wait().unwrap().is_none());
+        writer.kill().and_then(|()| writer.wait()).unwrap();
+    }
+}
+
+#[test]
+fn a_reader_on_another_rank_sees_a_write_that_might_have_had_more_pieces() {
+    let cluster = Cluster::of(2).start();
+    let mut file = cluster[0].open_append("f");
+    for count in 1..=50 {
+        file.write_all(&[b'x'; 1000]).unwrap();
+        assert_eq!(cluster[1].read("f").len(), count * 1000);
+    }
 }

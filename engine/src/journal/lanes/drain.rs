@@ -36,8 +36,6 @@ struct Pass {
     tails: Vec<(u64, u64)>,
     /// A stamp after this one is false.
     ceiling: Stamp,
-    /// Streams with a call that was found to be under way after the tails were read.
-    calling: Vec<u64>,
 }
 
 /// What a lane has next.
@@ -51,7 +49,7 @@ impl Pass {
     fn new(inner: &Inner, horizon: Stamp) -> Self {
         let waiting = inner.lanes.all.iter().filter(|(_, lane)| !lane.is_drained());
         let tails = waiting.map(|(id, lane)| (*id, lane.tail())).collect();
-        Self { horizon, tails, ceiling: Stamp::now(), calling: Vec::new() }
+        Self { horizon, tails, ceiling: Stamp::now() }
     }
 
     #[inline]
@@ -82,8 +80,14 @@ pub fn fairly(inner: &mut MutexGuard<'_, Inner>) {
 
 /// The same, but stops as soon as it has done `enough`.
 pub fn until(inner: &mut MutexGuard<'_, Inner>, enough: impl Fn(&Inner) -> bool) {
-    let mut pass = Pass::new(inner, Stamp::now());
-    while !inner.advance(&mut pass, BYTES_PER_LOCK) && !enough(inner) {
+    let pass = Pass::new(inner, Stamp::now());
+    // A call that is still under way after the tails were read is no earlier than their records.
+    let laned = inner.streams.values().filter(|stream| stream.slots > 0);
+    let inquiries: Vec<_> = laned.filter_map(|stream| stream.inquiry()).collect();
+    if !inquiries.is_empty() {
+        MutexGuard::unlocked(inner, || inquiries.into_iter().for_each(|inquiry| inquiry()));
+    }
+    while !inner.advance(&pass, BYTES_PER_LOCK) && !enough(inner) {
         MutexGuard::bump(inner);
     }
 }
@@ -103,11 +107,11 @@ impl Inner {
     }
 
     pub(super) fn drain_until(&mut self, horizon: Stamp) {
-        self.advance(&mut Pass::new(self, horizon), u64::MAX);
+        self.advance(&Pass::new(self, horizon), u64::MAX);
     }
 
     /// Drains about `budget` bytes, and says whether the pass is over.
-    fn advance(&mut self, pass: &mut Pass, budget: u64) -> bool {
+    fn advance(&mut self, pass: &Pass, budget: u64) -> bool {
         let limit = self.lanes.drained_bytes.saturating_add(budget);
         let mut queue: BinaryHeap<_> =
             pass.tails.iter().map(|(id, tail)| Reverse((Stamp::MIN, *id, *tail))).collect();
@@ -144,7 +148,7 @@ impl Inner {
     /// Takes one record, and those after it that can share its entry and are no later than `rival`.
     fn step(
         &mut self,
-        pass: &mut Pass,
+        pass: &Pass,
         Scratch { bytes, rows }: &mut Scratch,
         (id, tail): (u64, u64),
         (first, stamp): (Record, Stamp),
@@ -156,13 +160,7 @@ impl Inner {
         let serial = slot.stream.serial;
         let stream = self.streams.get_mut(&serial).expect("a stream outlasts its slots");
         // A record may go before a call that is still under way, but never inside it.
-        if stream.open_call.is_some() && !pass.calling.contains(&serial) {
-            if stream.has_call_under_way() {
-                pass.calling.push(serial);
-            } else {
-                stream.end_call(&mut self.log);
-            }
-        }
+        stream.end_call_if_returned(&mut self.log);
 
         let plain = records != Records::Close
             && !stream.drafts.contains_key(&source)

@@ -130,7 +130,8 @@ impl Lanes {
 impl Journal {
     /// Answers a process that has the stream open for writing. A new lane comes with its file.
     pub fn grant(&self, request: Request, applicant: Applicant) -> Result<(Grant, Option<File>)> {
-        let mut inner = self.inner.lock();
+        // A new lane closes an old one, which drains them all. A longer one is asked for in a hurry.
+        let mut inner = if request.socket != 0 { self.drained() } else { self.inner.lock() };
         let room = request.room.min(MAX_RECORD as u64) as usize;
         if inner.shut || inner.lanes.stalled || inner.log.is_crowded() {
             return Err(Errno::AGAIN.into());
@@ -188,7 +189,7 @@ impl Journal {
 
     /// Sends a file's next appends through the kernel.
     pub fn revoke_file(&self, key: FileKey) {
-        let mut inner = self.inner.lock();
+        let mut inner = self.drained();
         if let Some(&serial) = inner.open.get(&key) {
             inner.revoke(false, |slot| slot.stream.serial == serial);
         }

@@ -88,6 +88,28 @@ fn the_pieces_of_one_call_make_one_record() {
 }
 
 #[test]
+fn a_cut_inquires_after_a_call_with_the_journal_unlocked() {
+    struct Lagging(TestCall, Arc<Fixture>);
+    impl Call for Lagging {
+        fn has_returned(&self) -> bool {
+            self.0.has_returned()
+        }
+
+        fn inquiry(&self) -> Option<Inquiry> {
+            let (call, file) = (self.0.clone(), self.1.clone());
+            Some(Box::new(move || {
+                assert!(!file.journal.inner.is_locked());
+                call.finish();
+            }))
+        }
+    }
+    let file = Arc::new(Fixture::new(SMALL, Records::Writes));
+    let call = Lagging(TestCall::default(), file.clone());
+    file.piece(FIRST, "one", false, Sequel::Possible(Box::new(call))).unwrap();
+    assert_eq!(file.merge(), ["one"]);
+}
+
+#[test]
 fn a_call_ends_when_it_returns_or_the_next_one_starts() {
     let (file, call) = (Fixture::new(SMALL, Records::Writes), TestCall::default());
     file.piece(FIRST, "first", false, call.likely()).unwrap();

@@ -144,6 +144,7 @@ impl Fs {
         if let Some(outcome) = handle.role.gather(piece.bytes) {
             return Some(outcome);
         }
+        self.take_in_hand(caller, &handle.node);
         let privileged = piece.drop_privileges && handle.node.is_privileged();
         let (_, stream) = handle
             .stream()

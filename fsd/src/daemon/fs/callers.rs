@@ -1,42 +1,42 @@
 //! What `/proc` says about a writing thread: whether it is still in the same system call.
 //!
 //! The kernel splits a long `write` or `writev`, and marks the pieces in no way. But a thread's count of
-//! write calls, `syscw`, stands still until the call returns.
+//! write calls, `syscw`, stands still until the call returns. Asynchronous writes leave it unchanged, and
+//! some threads have none to read: those calls end when their thread is seen to do something else.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use plaitfs_engine::Result;
-use plaitfs_engine::journal::{Call, Sequel};
+use plaitfs_engine::journal::{Call, Inquiry, Sequel};
+use rustix::io::Errno;
 
 use super::nodes::Node;
+use super::probes::{Activity, Probers, Syscall, activity, syscall};
 use super::{Caller, Fs};
 
 const MAX_COUNTERS: usize = 128;
 
-/// Asynchronous writes leave the count unchanged, and some threads have none to read. A call is then
-/// taken to have returned once no piece has come for this long.
-const QUIET_CALL: Duration = Duration::from_secs(1);
-const QUIET_FULL_CALL: Duration = Duration::from_secs(10);
-const PROBE_WAIT: Duration = Duration::from_millis(200);
+/// Between two pieces a thread only hands over the next. One that has slept or computed for this long,
+/// while the daemon ran and had no piece of its, is not in the call.
+const QUIET: Duration = Duration::from_secs(1);
+/// Of a longer gap between two probes only this much counts, since the daemon may have been suspended.
+const LONGEST_GAP: Duration = Duration::from_millis(50);
+/// The looks, a millisecond apart, for which a thread that awaits our reply may fail to fall asleep.
+const MAX_LOOKS: usize = 30_000;
 
 /// A thread's `/proc/TID/task/TID/io`.
 struct Counter(File);
-
-type Probe = (Arc<Counter>, SyncSender<Option<u64>>);
 
 pub struct Callers {
     counters: Mutex<HashMap<u32, Arc<Counter>>>,
     /// The most page fragments in one request, and so the fewest bytes in a piece that is not the last.
     max_pages: AtomicUsize,
-    prober: SyncSender<Probe>,
+    probers: Arc<Probers>,
 }
 
 /// The latest call that appended to a file, while more pieces of it may come.
@@ -49,22 +49,31 @@ struct CallState {
     /// The latest piece had the greatest length. All of them together had `delivered` bytes.
     full: bool,
     delivered: usize,
-    at: Instant,
     returned: AtomicBool,
-    prober: SyncSender<Probe>,
+    /// The daemon has the thread's next piece, and has yet to put it in the journal.
+    in_hand: AtomicBool,
+    /// Alive while a probe is blocked, as another would be too.
+    blocked: Mutex<Weak<()>>,
+    quiet: Mutex<Quiet>,
+    probers: Arc<Probers>,
+}
+
+/// What the probes since the latest piece have seen of its thread.
+struct Quiet {
+    probed: Instant,
+    slept: Duration,
+    /// Its processor time when it was first seen running.
+    used: Option<Duration>,
 }
 
 impl Counter {
-    /// None once the thread is gone.
-    fn read(&self) -> Option<u64> {
+    /// Fails with `ESRCH` once the thread is gone.
+    fn read(&self) -> rustix::io::Result<u64> {
         let mut text = [0; 256];
-        let len = self.0.read_at(&mut text, 0).ok()?;
-        str::from_utf8(&text[..len])
-            .ok()?
-            .lines()
-            .find_map(|line| line.strip_prefix("syscw: "))?
-            .parse()
-            .ok()
+        let len = rustix::io::pread(&self.0, &mut text, 0)?;
+        let text = str::from_utf8(&text[..len]).unwrap_or_default();
+        let count = text.lines().find_map(|line| line.strip_prefix("syscw: ")?.parse().ok());
+        count.ok_or(Errno::NODATA)
     }
 }
 
@@ -73,71 +82,84 @@ impl LastCall {
     pub fn is_unfinished(&self) -> bool {
         let CallState { thread, full, delivered, .. } = *self.0;
         // The arguments show once the thread has gone to sleep for its reply.
-        let read =
-            || std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
-        let asleep = |_| {
-            Some(read()).filter(|call| !call.starts_with("running")).or_else(|| {
+        let asleep = |_| match syscall(thread) {
+            Syscall::Running => {
                 std::thread::sleep(Duration::from_millis(1));
                 None
-            })
+            }
+            Syscall::In(libc::SYS_write | libc::SYS_pwrite64, len) => Some(len > delivered),
+            Syscall::In(..) | Syscall::Unknown => Some(false),
         };
-        let requested = |call: String| {
-            let mut words = call.split(' ');
-            words
-                .next()?
-                .parse()
-                .ok()
-                .filter(|number| [libc::SYS_write, libc::SYS_pwrite64].contains(number))?;
-            usize::from_str_radix(words.nth(2)?.strip_prefix("0x")?, 16).ok()
-        };
-        full && (0..1000).find_map(asleep).and_then(requested).is_some_and(|len| len > delivered)
+        full && (0..MAX_LOOKS).find_map(asleep) == Some(true)
     }
 
-    fn has_gone_quiet(&self) -> bool {
-        self.0.at.elapsed()
-            > if self.0.full && self.0.count.is_some() { QUIET_FULL_CALL } else { QUIET_CALL }
-    }
-
-    /// Reading the count blocks while its process execs, and an exec waits for this mount to close its
-    /// files. So a thread that holds no lock reads it, and is not waited for long.
-    fn is_known_to_have_returned(&self) -> Option<bool> {
-        let CallState { count, returned, prober, .. } = &*self.0;
-        if returned.load(Relaxed) || self.has_gone_quiet() {
-            return Some(true);
+    /// See [`Probers`].
+    fn probe(&self) {
+        let CallState { thread, count, returned, in_hand, quiet, .. } = &*self.0;
+        let gap = std::mem::replace(&mut quiet.lock().probed, Instant::now()).elapsed();
+        let counted = count.as_ref().is_some_and(|(counter, before)| {
+            counter.read().map_or_else(|errno| errno == Errno::SRCH, |now| now != *before)
+        });
+        let is_elsewhere = || match activity(*thread, count.is_some()) {
+            Activity::Elsewhere => true,
+            Activity::Writing | Activity::Blocked => false,
+            Activity::Running(used) => {
+                used.saturating_sub(*quiet.lock().used.get_or_insert(used)) > QUIET
+            }
+            Activity::Asleep => {
+                let mut quiet = quiet.lock();
+                quiet.slept += gap.min(LONGEST_GAP);
+                quiet.slept > QUIET
+            }
+        };
+        if counted || (!in_hand.load(Relaxed) && is_elsewhere()) {
+            returned.store(true, Relaxed);
         }
-        let (counter, count) = count.as_ref()?;
-        let (reply, now) = sync_channel(1);
-        prober.try_send((counter.clone(), reply)).ok()?;
-        Some(now.recv_timeout(PROBE_WAIT).ok()? != Some(*count))
     }
 }
 
 impl Call for LastCall {
     fn has_returned(&self) -> bool {
-        self.is_known_to_have_returned() == Some(true)
+        self.0.returned.load(Relaxed)
     }
 
-    fn is_under_way(&self) -> bool {
-        self.is_known_to_have_returned().map_or(self.0.full, |returned| !returned)
+    fn inquiry(&self) -> Option<Inquiry> {
+        if self.has_returned() || self.0.blocked.lock().strong_count() > 0 {
+            return None;
+        }
+        let call = self.clone();
+        Some(Box::new(move || {
+            let (probed, token) = (call.clone(), Arc::new(()));
+            let running = Arc::downgrade(&token);
+            let probe = move || {
+                probed.probe();
+                drop(token);
+            };
+            if !call.0.probers.run(probe) {
+                *call.0.blocked.lock() = running;
+            }
+        }))
+    }
+}
+
+impl Default for Callers {
+    fn default() -> Self {
+        Self {
+            counters: Mutex::default(),
+            max_pages: AtomicUsize::new(32),
+            probers: Arc::default(),
+        }
     }
 }
 
 impl Callers {
-    pub fn new() -> Result<Self> {
-        let (prober, probes) = sync_channel::<Probe>(16);
-        let probe =
-            move || probes.into_iter().for_each(|(counter, reply)| _ = reply.send(counter.read()));
-        std::thread::Builder::new().name("prober".into()).spawn(probe)?;
-        Ok(Self { counters: Mutex::default(), max_pages: AtomicUsize::new(32), prober })
-    }
-
     /// The length of every piece of a `write` but the last, however its buffer lies across pages.
     fn max_write(&self) -> usize {
         (self.max_pages.load(Relaxed) - 1) * rustix::param::page_size() + 1
     }
 
     fn count(&self, thread: u32) -> Option<(Arc<Counter>, u64)> {
-        let read = |counter: Arc<Counter>| counter.read().map(|count| (counter, count));
+        let read = |counter: Arc<Counter>| counter.read().ok().map(|count| (counter, count));
         let known = self.counters.lock().get(&thread).cloned();
         known.and_then(read).or_else(|| {
             // An io_uring worker makes no system calls, so its count would join all its writes into one.
@@ -174,16 +196,16 @@ impl Callers {
             return (continues, Sequel::None, None);
         }
         let delivered = len + last.filter(|_| continues).map_or(0, |last| last.0.delivered);
-        let (thread, returned, prober) =
-            (caller.thread, AtomicBool::new(false), self.prober.clone());
         let call = LastCall(Arc::new(CallState {
-            thread,
+            thread: caller.thread,
             count,
             full,
             delivered,
-            at: Instant::now(),
-            returned,
-            prober,
+            returned: AtomicBool::new(false),
+            in_hand: AtomicBool::new(false),
+            blocked: Mutex::default(),
+            quiet: Mutex::new(Quiet { probed: Instant::now(), slept: Duration::ZERO, used: None }),
+            probers: self.probers.clone(),
         }));
         let probe = Box::new(call.clone());
         (continues, if full { Sequel::Likely(probe) } else { Sequel::Possible(probe) }, Some(call))
@@ -195,6 +217,22 @@ impl Fs {
     pub fn set_max_pages(&self, max_pages: usize) -> usize {
         self.callers.max_pages.store(max_pages, Relaxed);
         self.callers.max_write()
+    }
+
+    /// Holds the caller's call open, for however long its next piece waits here.
+    pub(super) fn take_in_hand(&self, caller: &Caller, node: &Node) {
+        if let Some(call) =
+            node.last_call.lock().as_ref().filter(|call| call.0.thread == caller.thread)
+        {
+            call.0.in_hand.store(true, Relaxed);
+        }
+    }
+
+    /// For a request that the kernel sends under the file's lock, which a writing call holds throughout.
+    pub(super) fn every_call_has_returned(&self, node: &Node) {
+        if let Some(call) = node.last_call.lock().take() {
+            call.0.returned.store(true, Relaxed);
+        }
     }
 
     /// A thread that makes any other request has returned from its `write`.

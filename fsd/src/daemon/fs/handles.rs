@@ -257,7 +257,7 @@ impl Fs {
 
     pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
         let handle = self.handle(handle)?;
-        self.call_has_returned(caller, &handle.node);
+        self.before_answer(caller, || self.every_call_has_returned(&handle.node))?;
         self.sync(caller, &handle, data_only)
     }
 

@@ -13,6 +13,7 @@ mod locks;
 mod names;
 mod nodes;
 mod owners;
+mod probes;
 mod pulse;
 mod sharing;
 mod threads;
@@ -89,7 +90,7 @@ impl Fs {
             dirs: Mutex::default(),
             next_handle: AtomicU64::new(1),
             journal_ns: AtomicU64::new(0),
-            callers: callers::Callers::new()?,
+            callers: callers::Callers::default(),
             waits: waits::Waits::default(),
             writers: writers::Writers::default(),
             sharing: sharing::Sharing::new(rank),

@@ -12,6 +12,7 @@ mod leftovers;
 mod load;
 mod proofs;
 mod purges;
+mod races;
 mod rails;
 mod recovery;
 mod security;

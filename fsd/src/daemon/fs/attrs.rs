@@ -8,7 +8,7 @@ use plaitfs_engine::backing::fd_path;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Result, Stamp};
+use plaitfs_engine::{Error, Result, Stamp};
 use rustix::fs::{
     self, Access, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Statx, Timestamps, Uid,
 };
@@ -19,6 +19,9 @@ use super::{Caller, Fs};
 
 /// How often an owner is reminded that its file has a reader.
 const WATCH_GAP: Duration = Duration::from_secs(1);
+
+/// How often a change of mode is made before it fails.
+const MAX_CHMODS: u32 = 8;
 
 /// A file as the mount shows it.
 pub struct Attr {
@@ -200,7 +203,7 @@ impl Fs {
             self.drop_privileges(&node)?;
         }
         if let Some(mode) = changes.mode {
-            self.chmod(caller, &fd, Mode::from_raw_mode(mode))?;
+            self.set_mode(caller, &node, &fd, Mode::from_raw_mode(mode))?;
         }
         if let Some(times) = &changes.times {
             let set = || fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty());
@@ -214,6 +217,25 @@ impl Fs {
             }
         }
         Ok(self.attr(&node, &self.fresh_view(&node, &fd)?))
+    }
+
+    /// A rank that writes to a file whose mode forbids it lifts the mode for a moment, and may put back
+    /// the one from before this change. So the mode is checked once the epochs under way have ended.
+    fn set_mode(&self, caller: &Caller, node: &Node, fd: &OwnedFd, mode: Mode) -> Result<()> {
+        let (before, owners) = (mode_of(&stat_at(fd, "")?), Mode::RUSR | Mode::WUSR);
+        for _ in 0..MAX_CHMODS {
+            self.ensure_awaited(caller)?;
+            self.chmod(caller, fd, mode)?;
+            // A mode that seems to be there already may be a lifted one.
+            if ((before & mode).contains(owners) && before != mode)
+                || !self.merge(caller, &self.fresh_view(node, fd)?.listing, false)?
+                // The backing may have cleared the other bits by itself.
+                || (mode_of(&stat_at(fd, "")?) ^ mode).bits() & 0o777 == 0
+            {
+                return Ok(());
+            }
+        }
+        Err(Error::new(Errno::BUSY, "its mode keeps being changed back"))
     }
 
     fn chmod(&self, caller: &Caller, fd: &OwnedFd, mode: Mode) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Changes of modes and names that cross what another rank is doing to the same main file.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use plaitfs_tests::{Cluster, wait_until};
@@ -22,4 +23,27 @@ fn a_chmod_that_a_writing_rank_undoes_is_made_again() {
         cluster[1].resume();
     });
     assert_eq!(mode(), 0o640);
+}
+
+#[test]
+fn a_name_changes_only_after_the_epoch_of_a_move_that_has_begun() {
+    let cluster = Cluster::of(1).local_backing().config("merge.interval = '1min'").start();
+    let path = |name: &str| cluster[0].path(name);
+    fs::write(path("other"), "").unwrap();
+    type Change<'a> = &'a dyn Fn(&str) -> std::io::Result<()>;
+    let changes: [(&str, Change); 4] = [
+        ("renamed", &|name| fs::rename(path(name), path("new"))),
+        ("replaced", &|name| fs::rename(path("other"), path(name))),
+        ("linked", &|name| fs::hard_link(path(name), path("link"))),
+        ("removed", &|name| fs::remove_file(path(name))),
+    ];
+    for (name, change) in changes {
+        let mut file = cluster[0].open_append(name);
+        let main = File::open(cluster.main_file(name)).unwrap();
+        let state = format!(".plait/files/{}", main.metadata().unwrap().ino());
+        File::create(cluster.main_file(state).join("swap.1.1.1")).unwrap();
+        file.write_all(b"pending").unwrap();
+        change(name).unwrap();
+        assert_eq!(std::io::read_to_string(main).unwrap(), "pending", "{name}");
+    }
 }

@@ -78,8 +78,7 @@ impl Fs {
             if !view.has_moved() {
                 return Ok((file, view));
             }
-            // The move may be half done.
-            unless_unmerged(self.merge(caller, &view.listing, true).map(drop))?;
+            self.finish_move(caller, &view.listing)?;
         }
         let file = handle.keep(Arc::new(
             self.open_node(&handle.node, handle.access | self.backing.uncached())?.into(),
@@ -130,6 +129,7 @@ impl Fs {
         flags: OFlags,
     ) -> Result<(Attr, Opened)> {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
+        self.await_name(caller, &dir, name)?;
         let fd = self.open_or_create(caller, &dir, name, mode, flags)?;
         let stat = stat_at(&fd, "")?;
         if kind(&stat) != FileType::RegularFile {

@@ -10,6 +10,7 @@ mod contents;
 mod handles;
 mod listings;
 mod locks;
+mod moves;
 mod names;
 mod nodes;
 mod owners;

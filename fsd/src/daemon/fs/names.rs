@@ -81,7 +81,10 @@ impl Fs {
             }
             Created::Link(id) => {
                 let node = self.nodes.get(*id)?;
-                let file = self.open_node(&node, OFlags::PATH)?;
+                let mut file = self.open_node(&node, OFlags::PATH)?;
+                if self.finish_move_of(caller, &stat_at(&file, "")?)? {
+                    file = self.open_node(&node, OFlags::PATH)?;
+                }
                 self.as_caller(caller, || {
                     fs::linkat(fs::CWD, fd_path(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)
                 })?;
@@ -96,7 +99,7 @@ impl Fs {
 
     pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr, flags: AtFlags) -> Result<()> {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
-        let victim = stat_at(&dir, name)?;
+        let victim = self.settled(caller, &dir, name)?;
         self.removing(caller, Some(victim), || fs::unlinkat(&dir, name, flags))
     }
 
@@ -109,8 +112,11 @@ impl Fs {
     ) -> Result<()> {
         let from_dir = self.dir_for(from.0, &from.1, Errno::PERM)?;
         let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
-        let mut moved = vec![(stat_at(&from_dir, &from.1)?, &to)];
+        let mut moved = vec![(self.settled(caller, &from_dir, &from.1)?, &to)];
         let mut target = stat_if_there(&to_dir, &to.1)?;
+        if target.map_or(Ok(false), |stat| self.finish_move_of(caller, &stat))? {
+            target = stat_if_there(&to_dir, &to.1)?;
+        }
         moved.extend(
             target.take_if(|_| flags.contains(RenameFlags::EXCHANGE)).map(|stat| (stat, &from)),
         );
@@ -122,6 +128,10 @@ impl Fs {
                 .get(self.nodes.id_of(stat))
                 .iter()
                 .for_each(|node| node.rename(*parent, name));
+        }
+        // A move that began meanwhile looks for the name, and must find it before it changes again.
+        for (stat, _) in &moved {
+            self.finish_move_of(caller, stat)?;
         }
         Ok(())
     }

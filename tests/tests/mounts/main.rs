@@ -13,6 +13,7 @@ mod main_job;
 mod membership;
 mod model;
 mod mpi;
+mod nesting;
 mod ordered;
 mod posix;
 mod records;

@@ -119,6 +119,7 @@ impl Fs {
         {
             Some(stream) => route(Outcome::Opened { key, stream }),
             None => {
+                self.ensure_innermost(&handle.node, view)?;
                 let anchor = self.anchor(&handle.node, file, view)?;
                 self.command_then(caller, Command::Open(anchor), route)?
             }

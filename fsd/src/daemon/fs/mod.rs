@@ -12,6 +12,7 @@ mod listings;
 mod locks;
 mod moves;
 mod names;
+mod nesting;
 mod nodes;
 mod owners;
 mod probes;

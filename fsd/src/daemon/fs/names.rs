@@ -81,6 +81,7 @@ impl Fs {
             }
             Created::Link(id) => {
                 let node = self.nodes.get(*id)?;
+                self.ensure_same_backing(node.place().0, parent)?;
                 let mut file = self.open_node(&node, OFlags::PATH)?;
                 if self.finish_move_of(caller, &stat_at(&file, "")?)? {
                     file = self.open_node(&node, OFlags::PATH)?;
@@ -112,6 +113,7 @@ impl Fs {
     ) -> Result<()> {
         let from_dir = self.dir_for(from.0, &from.1, Errno::PERM)?;
         let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
+        self.ensure_same_backing(from.0, to.0)?;
         let mut moved = vec![(self.settled(caller, &from_dir, &from.1)?, &to)];
         let mut target = stat_if_there(&to_dir, &to.1)?;
         if target.map_or(Ok(false), |stat| self.finish_move_of(caller, &stat))? {

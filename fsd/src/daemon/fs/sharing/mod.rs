@@ -33,6 +33,8 @@ pub struct Sharing {
 #[derive(Default)]
 pub struct Role {
     pub collective: AtomicBool,
+    /// The file is known to be in no inner backing.
+    innermost: AtomicBool,
     /// Its writes go into `part`, and fail if there is none.
     gathers: AtomicBool,
     part: Mutex<Option<parts::Part>>,
@@ -81,6 +83,9 @@ impl Fs {
         if handle.role.line.get().is_some() {
             return Err(invalid("name the file itself, not its path under .plait/take"));
         }
+        if reads {
+            self.ensure_own_pointer(caller, handle)?;
+        }
         let mut span = Span::default();
         match call {
             Call::Take { amount, view } => {
@@ -104,6 +109,15 @@ impl Fs {
             Call::Cancel => return handle.role.await_round(true),
         }
         Ok(Some(span))
+    }
+
+    /// An inner backing would have a second pointer, and give every line out again.
+    fn ensure_own_pointer(&self, caller: &Caller, handle: &Handle) -> Result<()> {
+        if !handle.role.innermost.load(Relaxed) {
+            self.ensure_innermost(&handle.node, &self.current(caller, handle)?.1)?;
+            handle.role.innermost.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     /// Called every second or so.

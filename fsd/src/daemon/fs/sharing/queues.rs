@@ -124,6 +124,7 @@ impl Fs {
     }
 
     fn fill_line(&self, caller: &Caller, handle: &Handle, line: &mut Line) -> Result<()> {
+        self.ensure_own_pointer(caller, handle)?;
         let (mut rest, mut bytes) = (std::mem::take(&mut line.rest), Vec::new());
         if rest.start == rest.end {
             (rest, bytes) = self.take_next(caller, handle, Amount::Lines(1), None)?;

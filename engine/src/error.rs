@@ -43,6 +43,11 @@ impl Error {
         Self { kind, ..self }
     }
 
+    /// For a name that may well be there: no program must hear that its own file is not.
+    pub(crate) fn unproven(self) -> Self {
+        if self.errno() == Errno::NOENT { Self { errno: libc::EIO, ..self } } else { self }
+    }
+
     pub(crate) fn kind(&self) -> Kind {
         self.kind
     }

@@ -30,7 +30,8 @@ pub fn save(backing: &Backing, report: &RankReport) -> Result<()> {
 pub fn compare(path: &Path, json: bool) -> Result<()> {
     let backing = locate::main_file(path)?.backing;
     let (dir, mut reports) = (dir(&backing), Vec::<RankReport>::new());
-    for name in backing.list_if_any(&Name::top(PROFILES))? {
+    let names = backing.list_if_any(&Name::top(PROFILES))?;
+    for name in names.iter().filter(|name| !name.starts_with('.')) {
         let file = dir.join(name);
         let text = fs::read(&file).context(|| format!("cannot read {file:?}"))?;
         reports.push(

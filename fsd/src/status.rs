@@ -150,6 +150,13 @@ fn describe_backing(survey: &Survey) -> String {
             "If the journal is gone for good, run `plait gc BACKING --forget RANK`."
         );
     }
+    if !survey.purged.is_empty() {
+        let names = survey.purged.join(", ");
+        let _ = writeln!(
+            text,
+            "\nA purge has taken {names} from .plait; the next mount makes them again."
+        );
+    }
     if survey.lost_and_found.is_empty() {
         return text + "\nlost+found is empty.\n";
     }

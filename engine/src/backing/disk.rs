@@ -106,7 +106,7 @@ impl Backing {
         let dir = &self.state;
         match op {
             Op::List(name) => return self.list(name).map(Output::Names),
-            Op::Lookup(name) => drop(self.open_entry(name, OFlags::PATH)?),
+            Op::Lookup(name) => self.look_up(name)?,
             Op::Stat(name) => return self.stat(name).map(Output::Stat),
             Op::StatOpen(anchor) => return stat_of(descriptor(anchor)?).map(Output::Stat),
             Op::Read { name, offset, len } => {
@@ -166,11 +166,17 @@ impl Backing {
         self.ask(async |store| store.listing(key).await)
     }
 
+    fn look_up(&self, name: &Name) -> rustix::io::Result<()> {
+        self.looking_again(name, || {
+            fs::statat(&self.state, name.as_str(), AtFlags::SYMLINK_NOFOLLOW).map(drop)
+        })
+    }
+
     fn sync_name(&self, name: &Name) -> Result<()> {
         // Opened first, so that a server that has lost the name meanwhile fails the sync.
         let dir = self.open_entry(&name.split().0, OFlags::DIRECTORY)?;
         if self.syncs_directories() {
-            self.open_entry(name, OFlags::PATH)?;
+            self.look_up(name)?;
         } else {
             self.open_file(name, OFlags::RDONLY)?.sync_all()?;
         }

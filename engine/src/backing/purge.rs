@@ -9,8 +9,7 @@ use rustix::fs::{self, AtFlags, Mode};
 use super::dirents::names_in;
 use super::root::{DESCRIPTION, Description, KEY, write_new};
 use super::{Backing, random_bytes};
-use crate::format::layout::DIRS;
-use crate::format::layout::{FILES, Name, POINTERS, READERS};
+use crate::format::layout::{DIRS, FILES, Name, POINTERS, READERS};
 use crate::format::listing::Item;
 use crate::{Context, FileKey, RankId, Result};
 

@@ -112,11 +112,13 @@ impl Core {
             Command::Watch { key, id } => drop(self.ask(File { key, id }, Ask::Watch).await?),
             Command::Edit(anchor, edit) => return or_unmanaged(self.edit(&anchor, edit).await),
             Command::Unlinked(listing) => self.unlinked(&listing).await?,
-            Command::Settle(key) => {
-                if let Known::Yes((key, head)) = self.store().locate(key.0).await? {
+            Command::Settle(key) => match self.store().locate(key.0).await? {
+                Known::Yes((key, head)) => {
                     self.ask(File { key, id: head.id }, Ask::Settle(head.epoch.next())).await?;
                 }
-            }
+                // A purge may have left the directory empty.
+                Known::No(_) => self.store().clear(&Listing { key, ..Listing::default() }).await?,
+            },
             Command::Stop => self.stop().await?,
             Command::Dismiss { key, id } => {
                 self.ask(File { key, id }, Ask::Barrier(Purpose::Dismiss)).await?;

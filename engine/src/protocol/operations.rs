@@ -1,7 +1,7 @@
 //! Puts the rank's driver behind a [`Store`].
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::Core;
 use super::runtime::Semaphore;
 use crate::backing::{Op, Output};
 use crate::format::layout::Name;
-use crate::store::{Disk, Store};
+use crate::store::{Disk, Names, Store};
 use crate::{RankId, Result, pointer};
 
 /// The directories that are being listed for proofs. Some have an entry for each rank or each file, and
@@ -20,7 +20,7 @@ pub struct Rolls(RefCell<BTreeMap<Name, Weak<Roll>>>);
 struct Roll {
     turn: Semaphore,
     /// With a serial number from when the listing began.
-    latest: RefCell<Option<(u64, Result<Rc<BTreeSet<String>>>)>>,
+    latest: RefCell<Option<(u64, Result<Names>)>>,
 }
 
 impl Disk for Core {
@@ -28,7 +28,7 @@ impl Disk for Core {
         self.runtime.perform(op).await
     }
 
-    async fn roll(&self, dir: &Name) -> Result<Rc<BTreeSet<String>>> {
+    async fn roll(&self, dir: &Name) -> Result<Names> {
         let asked = self.runtime.serial();
         let shared = self.rolls.0.borrow().get(dir).and_then(Weak::upgrade);
         let roll = shared.unwrap_or_else(|| {

@@ -18,12 +18,14 @@ use crate::{Error, Result};
 /// How often a call is made for a name that its directory lists. It may have been made anew each time.
 const TRIES: u32 = 4;
 
+pub type Names = Rc<BTreeSet<String>>;
+
 /// Whatever carries operations out: the backing itself, or a rank's driver.
 pub trait Disk {
     fn perform(&self, op: Op) -> impl Future<Output = Result<Output>>;
 
     /// A listing that began after this call. One may serve many callers.
-    fn roll(&self, dir: &Name) -> impl Future<Output = Result<Rc<BTreeSet<String>>>> {
+    fn roll(&self, dir: &Name) -> impl Future<Output = Result<Names>> {
         async {
             Ok(Rc::new(self.perform(Op::List(dir.clone())).await?.names().into_iter().collect()))
         }
@@ -80,9 +82,10 @@ impl<D: Disk> Store<'_, D> {
         let mut tries = 1..TRIES;
         loop {
             match attempt().await {
-                Err(error) if error.is_missing() => match self.absence(name).await? {
-                    Some(proof) => return Ok(Known::No(proof)),
-                    None => tries.next().map(drop).ok_or(error)?,
+                Err(error) if error.is_missing() => match self.absence(name).await {
+                    Ok(Some(proof)) => return Ok(Known::No(proof)),
+                    Ok(None) if tries.next().is_some() => {}
+                    _ => return Err(error.unproven()),
                 },
                 outcome => return outcome.map(Known::Yes),
             }

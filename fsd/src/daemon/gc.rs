@@ -6,7 +6,7 @@ use plaitfs::cli::{invalid, print, warn};
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
 use plaitfs_engine::backing::Backing;
-use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP};
+use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP, is_leftover};
 use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{FileKey, RankId, Result};
@@ -167,7 +167,7 @@ async fn sweep(rank: &Rank, idle: bool) -> Result<usize> {
     }
     if idle {
         let backing = rank.backing.clone();
-        aside(move || sweep_sharing(&backing, &pointers)).await?;
+        aside(move || sweep_sharing(&backing, &pointers).and(sweep_leftovers(&backing))).await?;
     }
     Ok(deleted.len())
 }
@@ -182,6 +182,16 @@ fn sweep_sharing(backing: &Backing, pointers: &[(FileKey, Vec<String>)]) -> Resu
     }
     for FileKey(inode) in backing.keys_in(READERS)? {
         remove_with_entries(backing, &Name::readers(inode))?;
+    }
+    Ok(())
+}
+
+/// Removes the files that clients had hidden when they died. One that is still open there stays.
+fn sweep_leftovers(backing: &Backing) -> Result<()> {
+    for dir in [STAGE, TEMP].map(Name::top) {
+        for name in backing.list_if_any(&dir)?.iter().filter(|name| is_leftover(name.as_bytes())) {
+            let _ = backing.remove_entry(&dir.join(name));
+        }
     }
     Ok(())
 }

@@ -94,13 +94,11 @@ fn a_fatal_signal_ends_any_wait_and_nothing_is_left_open_or_locked() {
 }
 
 #[test]
-fn a_site_wide_mount_tells_where_its_daemon_is() {
+fn a_site_wide_mount_gives_its_status_while_the_backing_hangs() {
     as_root(|| {
         let (cluster, view) = behind_a_view("allow_other = true");
         let _hang = view.hang();
-        let script = "import os; print(os.getxattr('mount0', 'system.plait.mount').decode())";
-        let info = cluster.command("python3").args(["-c", script]).succeeds();
-        assert!(info.contains(cluster[0].journal.to_str().unwrap()), "{info}");
+        assert_eq!(cluster[0].status().journal.dir, cluster[0].journal);
     });
 }
 

@@ -8,13 +8,20 @@ use futures::future::{join, join_all};
 use super::{Halt, Owner};
 use crate::Result;
 use crate::backing::{Op, Output, is_foreign};
-use crate::format::frame::{Block, Frame, Work};
+use crate::format::frame::{Block, Frame, State, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Phase};
 use crate::protocol::Incident;
 use crate::protocol::calls::is_silence;
 use crate::protocol::holds::Hold;
 use crate::protocol::message::Request;
+
+/// A file in `lost+found`, with the offset and checksum of what was last added to it.
+pub struct Saved {
+    name: Name,
+    len: u64,
+    last: (u64, u32),
+}
 
 impl Owner {
     pub(super) async fn finish(&self) -> Result<(), Halt> {
@@ -133,7 +140,8 @@ impl Owner {
             let bytes =
                 if block.matches(&found) { found.clone() } else { core.staged(block).await? };
             if cut_short {
-                self.save(frame, "unwritten", block, bytes, "was truncated from outside").await?;
+                self.save((state, block), ("unwritten", "was truncated from outside"), bytes, None)
+                    .await?;
                 continue;
             }
             let extents = vec![(block.offset, bytes.clone())];
@@ -147,7 +155,10 @@ impl Owner {
             }
             if appending && is_foreign(&found, &bytes) {
                 let outside = without_room(found, &bytes);
-                self.save(frame, "outside", block, outside, "was written to from outside").await?;
+                let kind = ("outside", "was written to from outside");
+                self.outside.set(Some(
+                    self.save((state, block), kind, outside, self.outside.take()).await?,
+                ));
             }
             core.write_under(hold, Op::Write { name: name.clone(), create: false, extents })
                 .await?;
@@ -155,26 +166,32 @@ impl Owner {
         Ok(())
     }
 
+    /// Adds bytes that were in a block's place, or bound for it, to `earlier` or else to a new file.
     async fn save(
         &self,
-        Frame { state, .. }: &Frame,
-        kind: &str,
-        block: &Block,
+        (state, block): (&State, &Block),
+        (kind, what_happened): (&str, &str),
         bytes: Bytes,
-        what_happened: &str,
-    ) -> Result<()> {
-        let detail = format_args!(
-            "{:.16}.{kind}.{}.{:08x}",
-            state.id,
-            block.offset,
-            crc32fast::hash(&bytes)
-        );
-        let (name, len) = (Name::lost(&state.path, detail), bytes.len() as u64);
-        self.core
-            .store()
-            .run(Op::Write { name: name.clone(), create: true, extents: vec![(0, bytes)] })
+        earlier: Option<Saved>,
+    ) -> Result<Saved> {
+        let (core, last) = (&self.core, (block.offset, crc32fast::hash(&bytes)));
+        let (name, at) = match earlier {
+            Some(saved) if saved.last == last => return Ok(saved),
+            Some(Saved { name, len, .. }) => (name, len),
+            None => {
+                let detail = format_args!(
+                    "{:.16}.{kind}.{}.{:08x}.{:.8}",
+                    state.id, last.0, last.1, core.me
+                );
+                (Name::lost(&state.path, detail), 0)
+            }
+        };
+        let len = bytes.len() as u64;
+        core.store()
+            .run(Op::Write { name: name.clone(), create: true, extents: vec![(at, bytes)] })
             .await?;
-        self.core.found_lost(&state.path, what_happened, &name, len).await.map(drop)
+        core.found_lost(&state.path, what_happened, &name, len).await?;
+        Ok(Saved { name, len: at + len, last })
     }
 
     /// Entries are written in turn, so that a reader of the index sees no gap. With `by_mergers`, the

@@ -86,6 +86,8 @@ struct Owner {
     deserted: Cell<bool>,
     /// Why the file is being taken from its last owner, until it has been.
     takeover: Cell<Option<Error>>,
+    /// Where bytes from outside go. Each epoch may meet some, so they share a file in `lost+found`.
+    outside: Cell<Option<finish::Saved>>,
     /// There may be pins in the state directory that no frame refers to.
     untidy: Cell<bool>,
 }
@@ -200,6 +202,7 @@ impl Owner {
             setbacks: RefCell::default(),
             deserted: Cell::new(false),
             takeover: Cell::new(takeover),
+            outside: Cell::new(None),
             untidy: Cell::new(true),
         }))
     }

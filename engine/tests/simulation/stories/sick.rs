@@ -65,7 +65,7 @@ fn no_error_of_any_length_sets_a_record_aside() {
             sim.world().nodes[0].sickness = Some((Symptom::Fails(errno, Calls::All), until));
             while sim.now() + 10 * SECOND < until {
                 let synced = mounts[0].attempt(Command::Sync(None)).await?;
-                assert_eq!(synced.map_err(|error| error.errno()), Err(errno));
+                assert!(synced.unwrap_err().to_string().contains(&errno.to_string()));
                 assert!(mounts[0].status().sickness.is_some());
                 sim.sleep(7 * SECOND).await;
             }

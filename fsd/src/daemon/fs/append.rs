@@ -212,6 +212,7 @@ impl Fs {
         )?;
         node.appended.store(stamp.0, Relaxed);
         self.journal_ns.fetch_add(Stamp::now().since(stamp).as_nanos() as u64, Relaxed);
+        handle.watch.appended();
         handle.floor.store(piece.offset + bytes.len() as u64, Relaxed);
         Ok(())
     }

@@ -14,7 +14,7 @@ use plaitfs_config::{Pointer, Rule};
 use plaitfs_engine::backing::{Anchor, birth_of};
 use plaitfs_engine::journal::Source;
 use plaitfs_engine::protocol::{Command, Edit};
-use plaitfs_engine::{Result, Stamp};
+use plaitfs_engine::{FileKey, Result, Stamp, Watch};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
@@ -40,6 +40,8 @@ pub struct Handle {
     pub route: Mutex<Route>,
     /// With a shared pointer, a write at or past this offset is an append.
     pub floor: AtomicU64,
+    /// Of the records that a sync must report as set aside.
+    pub watch: Watch,
     /// The indexed length when the file was opened, and the range below it that was written directly.
     pub indexed: u64,
     pub overwritten: Mutex<Option<Range<u64>>>,
@@ -202,6 +204,7 @@ impl Fs {
             file: Mutex::default(),
             route: Mutex::default(),
             floor: AtomicU64::new(len),
+            watch: self.journal.losses.watch(),
             indexed: if view.listing.head().is_some() { len } else { 0 },
             overwritten: Mutex::default(),
             role: Role::default(),
@@ -264,12 +267,15 @@ impl Fs {
     pub(super) fn sync(&self, caller: &Caller, handle: &Handle, data_only: bool) -> Result<()> {
         let kept = handle.file.lock().is_some();
         let mut key = self.seal(handle);
+        let mut known = key.unwrap_or(FileKey(handle.node.inode));
         if kept {
             let (file, view) = self.current(caller, handle)?;
             if data_only { file.sync_data() } else { file.sync_all() }?;
             key = key.or(view.listing.is_active().then_some(view.listing.key));
+            known = key.unwrap_or(view.listing.key);
         }
-        key.map_or(Ok(()), |key| self.command(caller, Command::Sync(Some(key))).map(drop))
+        key.map_or(Ok(()), |key| self.command(caller, Command::Sync(Some(key))).map(drop))?;
+        self.journal.losses.check(Some(known), &handle.watch)
     }
 
     /// Whether [`Fs::release`] may have to wait.

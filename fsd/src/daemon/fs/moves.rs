@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use plaitfs_engine::Result;
+use plaitfs_engine::format::layout::move_marker;
 use plaitfs_engine::format::listing::{Item, Listing};
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
@@ -12,11 +13,6 @@ use rustix::io::Errno;
 use super::attrs::{kind, unless_unmerged};
 use super::nodes::stat_at;
 use super::{Caller, Fs};
-
-/// The link to the fresh inode that a mover keeps beside a name while it replaces it.
-fn marker(name: &OsStr) -> String {
-    format!(".plait-move.{:08x}", crc32fast::hash(name.as_bytes()))
-}
 
 impl Fs {
     /// Says whether the file may have been moving. A barrier finishes that even if the mover is dead.
@@ -50,8 +46,8 @@ impl Fs {
 
     /// NFS and FUSE clients rename a busy target aside first. A file made in that moment would be replaced.
     pub(super) fn await_name(&self, caller: &Caller, dir: &OwnedFd, name: &OsStr) -> Result<()> {
-        if self.backing.caches_names() || self.backing.has_stale_attributes() {
-            match stat_at(dir, marker(name)) {
+        if self.backing.hides_open_files() {
+            match stat_at(dir, move_marker(name.as_bytes())) {
                 Err(Errno::NOENT) => {}
                 found => _ = self.merge(caller, &self.backing.look(found?.stx_ino)?, false)?,
             }

@@ -21,10 +21,6 @@ use super::replies::{Answer, Buffered, OpenDir, OpenFile, Xattr};
 use super::{Adapter, caller};
 use crate::fs::{Changes, Created, Fs, Lock, Piece, Range};
 
-/// The same attribute of the mountpoint. With `allow_other`, the kernel first asks the backing whether
-/// the caller may read any attribute but those of the system.
-const UNCHECKED_MOUNT_XATTR: &str = "system.plait.mount";
-
 /// A reader that could seek would read ahead, and one that could trust the size would read nothing.
 const LIKE_A_PIPE: FopenFlags = FopenFlags::FOPEN_DIRECT_IO
     .union(FopenFlags::FOPEN_NONSEEKABLE)
@@ -477,7 +473,7 @@ impl Filesystem for Adapter {
         reply: ReplyXattr,
     ) {
         // `plait status` must get this even when every other thread is stuck.
-        if name == MOUNT_XATTR || (name == UNCHECKED_MOUNT_XATTR && node == INodeNo::ROOT) {
+        if name == MOUNT_XATTR {
             return reply
                 .answer(&self.fs, Xattr::fill(size, |value| self.fs.mount_xattr(node.0, value)));
         }

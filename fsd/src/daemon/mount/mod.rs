@@ -177,7 +177,14 @@ impl Running {
             format!("unmounted, with the journal kept in {journal_dir:?} for `plait recover`")
         });
         if self.config.profile {
-            outcome = outcome.and(profile::save(&rank.backing, &mounted.report().await));
+            let (backing, report) = (rank.backing.clone(), mounted.report().await);
+            outcome = outcome.and(
+                within(
+                    LAST_WORDS.max(ending.limit),
+                    aside(move || profile::save(&backing, &report)),
+                )
+                .await,
+            );
         }
         // Jobs put their ids in their mountpoints, so each would leave a directory on every node.
         let for_one_job = mounted.manner.leased && self.config.journal.dir.is_none();

@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use super::TURNS;
 use crate::fs::attrs::View;
 use crate::fs::handles::Handle;
-use crate::fs::nodes::{Node, reopen, stat_at, stat_if_there};
+use crate::fs::nodes::{Node, reopen, stat_at};
 use crate::fs::waits::POLL;
 use crate::fs::{Caller, Fs};
 
@@ -202,11 +202,7 @@ impl Fs {
 
     fn has_pointer(&self, node: &Node, view: &View) -> Result<bool> {
         let name = Name::pointer(Pointer::of(view.stat.stx_ino, Birth::Unknown, &view.listing).key);
-        // Only a listing gets past a client's memory of a missing name.
-        let listed = || self.backing.caches_names() && self.backing.list(&name).is_ok();
-        Ok(!node.foreign
-            && (listed()
-                || stat_if_there(self.backing.root(), name.to_string().as_ref())?.is_some()))
+        Ok(!node.foreign && self.backing.ask(async |store| store.peek(&name).await)?.is_some())
     }
 
     /// The pointer of a file that is about to lose its last name, if it has one, and a way to the file.

@@ -25,7 +25,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install bench fuzz soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install bench fuzz seeds soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -72,10 +72,12 @@ bench: deps-bench build
 fuzz: deps-build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-soak: test test-mpich test-gluster test-nfs test-slurm test-install fuzz
+seeds: deps-build
+	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) cargo test -p plaitfs-engine --profile seeds --test simulation -- --nocapture every_seed
+
+soak: test test-mpich test-gluster test-nfs test-slurm test-install fuzz seeds
 	$(MAKE) test-nfs NFS_VERSION=3
 	$(MAKE) test-nfs NFS_OPTIONS=nocto
-	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) $(TEST) --test simulation -- --nocapture every_seed
 	for round in $$(seq $(SOAK_ROUNDS)); do \
 		PLAIT_TEST_SEED=$$round $(MOUNT_TESTS) -- $(ONLY) || exit; done
 

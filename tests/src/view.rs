@@ -73,6 +73,11 @@ impl View {
         Hang(self)
     }
 
+    /// Ends the view in the middle of whatever it is doing.
+    pub fn kill(&self) {
+        signal(&self.client, Signal::KILL);
+    }
+
     /// Spoils each of the `calls`, a set in the syntax of `strace`. Tracing takes [`crate::as_root`].
     #[track_caller]
     pub fn inject(&self, calls: &str, fault: Fault) -> Injection {

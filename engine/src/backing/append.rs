@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
-use rustix::fs::{self, FallocateFlags, OFlags};
+use rustix::fs::{self, Advice, FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::disk::{read_fully, write_extents};
@@ -49,6 +49,11 @@ impl Backing {
                 return Ok(Output::Occupied);
             }
         }
-        write_extents(&file, extents)
+        let written = write_extents(&file, extents);
+        // The inspection may have cached zeros where another rank has yet to write.
+        if self.has_stale_attributes() {
+            fs::fadvise(&file, 0, None, Advice::DontNeed)?;
+        }
+        written
     }
 }

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use rustix::fs::{self, Advice, AtFlags, FileType, Mode, OFlags, RawDir, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::{Backing, Op, Output};
+use super::{Backing, Op, Output, TOUCH};
 use crate::format::layout::Name;
 use crate::store::{Disk, Store};
 use crate::{Context, Error, FileKey, Result};
@@ -71,8 +71,12 @@ struct Below<'a>(&'a OwnedFd);
 
 impl Disk for Below<'_> {
     async fn perform(&self, op: Op) -> Result<Output> {
-        let Op::List(name) = op else { unreachable!("a proof only lists") };
-        names_in(self.0, name.as_str()).map(Output::Names)
+        match op {
+            Op::List(name) => names_in(self.0, name.as_str()).map(Output::Names),
+            Op::Touch(name) => Ok(fs::utimensat(self.0, name.as_str(), &TOUCH, AtFlags::empty())
+                .map(|()| Output::Done)?),
+            _ => unreachable!("no proof needs to {op}"),
+        }
     }
 }
 

@@ -107,6 +107,7 @@ impl Backing {
         match op {
             Op::List(name) => return self.list(name).map(Output::Names),
             Op::Lookup(name) => self.look_up(name)?,
+            Op::Touch(name) => drop(self.touch(name)?),
             Op::Stat(name) => return self.stat(name).map(Output::Stat),
             Op::StatOpen(anchor) => return stat_of(descriptor(anchor)?).map(Output::Stat),
             Op::Read { name, offset, len } => {
@@ -152,6 +153,7 @@ impl Backing {
             Op::Copy { from, to, range } => self.copy(from, to, range)?,
             Op::Find { inode, path } => return self.find(*inode, path).map(Output::Path),
             Op::Replace { swap, inode, path } => self.replace(swap, *inode, path)?,
+            Op::Reclaim { swap, path } => return self.reclaim(swap, path),
             Op::Unmark { inode, path } => self.unmark(*inode, path)?,
         }
         Ok(Output::Done)
@@ -160,6 +162,11 @@ impl Backing {
     /// The state directory of the file that has this inode number, following a move.
     pub fn look(&self, inode: u64) -> Result<Listing> {
         self.ask(async |store| store.look(inode).await)
+    }
+
+    /// The same, for a file whose links suggest that it has one. It may have to list every state.
+    pub fn look_hard(&self, inode: u64) -> Result<Listing> {
+        self.ask(async |store| store.look_hard(inode).await)
     }
 
     pub fn listing(&self, key: FileKey) -> Result<Listing> {

@@ -12,9 +12,9 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
 use walkdir::{DirEntryExt, WalkDir};
 
-use super::Backing;
 use super::dirents::stat_afresh;
-use crate::format::layout::{Name, STATE_DIR, is_leftover, move_marker};
+use super::{Backing, Output};
+use crate::format::layout::{Name, STATE_DIR, move_marker};
 use crate::{Error, FileKey, Result};
 
 /// The kernel's limit on an attribute's value, and on the list of names.
@@ -51,17 +51,8 @@ impl Backing {
         Ok((self.open_beneath(dir)?, name))
     }
 
-    /// Whether `path` leads to `inode`, or did until a rank died between hiding and replacing it.
-    fn is_named(&self, inode: u64, path: &[u8]) -> Result<bool> {
-        let (dir, name) = self.users_place(path)?;
-        match inode_at(&dir, name) {
-            Err(Errno::NOENT) => Ok(inode_at(&dir, move_marker(name.as_bytes())).is_ok()),
-            found => Ok(found? == inode),
-        }
-    }
-
     pub(super) fn find(&self, inode: u64, path: &[u8]) -> Result<Option<Vec<u8>>> {
-        if self.is_named(inode, path) == Ok(true) {
+        if self.users_place(path).is_ok_and(|(dir, name)| inode_at(&dir, name) == Ok(inode)) {
             return Ok(Some(path.to_vec()));
         }
         // Most renames stay in their directory, or close to it.
@@ -77,8 +68,7 @@ impl Backing {
                 .find(|entry| entry.file_type().is_file() && entry.ino() == inode);
             if let Some(entry) = found {
                 let path = entry.path().strip_prefix(self.path()).expect("the walk stays inside");
-                let removed = is_leftover(entry.file_name().as_bytes());
-                return Ok((!removed).then(|| path.as_os_str().as_bytes().to_vec()));
+                return Ok(Some(path.as_os_str().as_bytes().to_vec()));
             }
             searched = dir;
         }
@@ -91,20 +81,34 @@ impl Backing {
 
     pub(super) fn replace(&self, swap: &Name, inode: u64, path: &[u8]) -> Result<()> {
         let (dir, name) = self.users_place(path)?;
-        let fresh = self.stat(swap)?.inode;
+        let (fresh, marker) = (self.stat(swap)?.inode, move_marker(name.as_bytes()));
         // The client may hide the old file first. A mount that would then create the name looks for this.
-        let marker = move_marker(name.as_bytes());
-        if self.hides_open_files()
-            && inode_at(&dir, &marker) != Ok(fresh)
-            && inode_at(&dir, name)? == inode
-        {
+        if self.hides_open_files() && inode_at(&dir, &marker) != Ok(fresh) {
             let _ = fs::unlinkat(&dir, &marker, AtFlags::empty());
             fs::linkat(&self.state, swap.as_str(), &dir, &marker, AtFlags::empty())?;
         }
-        if !self.is_named(inode, path)? {
+        if inode_at(&dir, name)? != inode {
             return Err(Error::new(Errno::STALE, "the file was renamed meanwhile"));
         }
         Ok(fs::renameat(&self.state, swap.as_str(), &dir, name)?)
+    }
+
+    pub(super) fn reclaim(&self, swap: &Name, path: &[u8]) -> Result<Output> {
+        let fresh = self.stat(swap)?.inode;
+        let reclaimed = self.users_place(path).and_then(|(dir, name)| {
+            if inode_at(&dir, move_marker(name.as_bytes()))? != fresh {
+                return Ok(Output::Occupied);
+            }
+            match inode_at(&dir, name) {
+                Err(Errno::NOENT) => fs::renameat(&self.state, swap.as_str(), &dir, name)?,
+                found => return Ok(found.map(|_| Output::Occupied)?),
+            }
+            Ok(Output::Done)
+        });
+        // The caller then keeps the file elsewhere, so a wrong `ENOENT` loses nothing.
+        reclaimed.or_else(|error| {
+            if error.errno() == Errno::NOENT { Ok(Output::Occupied) } else { Err(error) }
+        })
     }
 
     pub(super) fn unmark(&self, inode: u64, path: &[u8]) -> Result<()> {

@@ -18,6 +18,8 @@ pub enum Op {
     List(Name),
     /// Succeeds if the name is there.
     Lookup(Name),
+    /// Sets a directory's times to the present, which ends every client's trust in its cached names.
+    Touch(Name),
     /// Gives [`Output::Stat`].
     Stat(Name),
     /// Like `Stat`, of a user's file.
@@ -78,8 +80,8 @@ pub enum Op {
         to: Name,
         range: Range<u64>,
     },
-    /// Gives [`Output::Path`]: the user's name for a file that was last seen at `path`, or None if the
-    /// backing is proven to have none. It may have to read every directory.
+    /// Gives [`Output::Path`]: a user's name for a file that was last seen at `path`, or None if the
+    /// backing is proven to have none. It may have to read every directory, and may give a leftover.
     Find {
         inode: u64,
         path: Vec<u8>,
@@ -88,6 +90,12 @@ pub enum Op {
     Replace {
         swap: Name,
         inode: u64,
+        path: Vec<u8>,
+    },
+    /// Finishes a `Replace` that got as far as hiding the old file. Gives [`Output::Occupied`] instead,
+    /// unless `path` is vacant and marked for `swap`.
+    Reclaim {
+        swap: Name,
         path: Vec<u8>,
     },
     /// Removes the [marker](crate::format::layout::move_marker) that `Replace` may have left for `inode`.
@@ -170,6 +178,7 @@ impl fmt::Display for Op {
         match self {
             Self::List(name) => write!(f, "list {name}"),
             Self::Lookup(name) | Self::Stat(name) => write!(f, "stat {name}"),
+            Self::Touch(name) => write!(f, "touch {name}"),
             Self::StatOpen(anchor) => write!(f, "stat inode {}", anchor.inode),
             Self::Read { name, .. } => write!(f, "read {name}"),
             Self::ReadOpen { anchor, .. } => write!(f, "read inode {}", anchor.inode),
@@ -182,7 +191,9 @@ impl fmt::Display for Op {
             Self::Unlink(name) | Self::RemoveDir(name) => write!(f, "remove {name}"),
             Self::Copy { from, .. } => write!(f, "copy {from}"),
             Self::Find { path, .. } => write!(f, "find {:?}", String::from_utf8_lossy(path)),
-            Self::Replace { swap, .. } => write!(f, "move {swap} into place"),
+            Self::Replace { swap, .. } | Self::Reclaim { swap, .. } => {
+                write!(f, "move {swap} into place")
+            }
             Self::Unmark { path, .. } => {
                 write!(f, "end the move of {:?}", String::from_utf8_lossy(path))
             }

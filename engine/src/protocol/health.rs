@@ -15,6 +15,8 @@ use crate::{Error, Stamp};
 
 /// Another rank's operation is stuck if it has taken this many times as long as one of ours.
 const LAG: u32 = 8;
+/// How many deadlines a large operation of ours speaks for, and the most that it can excuse.
+const BULK_DEADLINES: u32 = 15;
 /// Failed work is tried again every 2 s, so a fault that lasts is never older than this.
 const FAULT_SHOWN: Duration = Duration::from_secs(5);
 
@@ -24,6 +26,8 @@ pub struct Health {
     /// How long a small synced write takes here, and when that was found.
     pace: Cell<Option<(Duration, Stamp)>>,
     measuring_since: Cell<Option<Stamp>>,
+    /// How long this rank's last large operation took, and when. A small one shows nothing of bandwidth.
+    bulk: Cell<Option<(Duration, Stamp)>>,
 }
 
 impl Core {
@@ -31,6 +35,13 @@ impl Core {
     pub(super) fn stall(&self) -> Option<Duration> {
         Some(self.runtime.overdue(self.now()))
             .filter(|overdue| *overdue > self.settings.deadline / 32)
+    }
+
+    /// An operation on so many bytes has just succeeded.
+    pub(super) fn note_speed(&self, size: u64, started: Stamp) {
+        if size >= self.settings.block / 4 {
+            self.health.bulk.set(Some((self.now().since(started), self.now())));
+        }
     }
 
     pub(super) fn note_fault(&self, error: &Error) {
@@ -53,7 +64,10 @@ impl Core {
     pub(super) fn outpaces(&self, overdue: Duration) -> bool {
         let (now, health) = (self.now(), &self.health);
         let running = health.measuring_since.get().map_or(Duration::ZERO, |since| now.since(since));
+        let most = self.settings.deadline * BULK_DEADLINES;
+        let bulk = health.bulk.get().filter(|(_, at)| now.since(*at) < most);
         self.recent_pace().is_some_and(|pace| overdue > pace.max(running) * LAG)
+            && bulk.is_none_or(|(took, _)| overdue > most.min(took * 4))
     }
 
     fn recent_pace(&self) -> Option<Duration> {

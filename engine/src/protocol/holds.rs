@@ -17,6 +17,7 @@ use super::runtime::Semaphore;
 use super::stage::{Extent, Filling};
 use crate::backing::{Op, Output};
 use crate::format::frame::Block;
+use crate::store::Disk;
 use crate::{Epoch, Error, Result, Stamp};
 
 pub struct Hold {
@@ -160,7 +161,7 @@ impl Core {
             return Err(Error::new(Errno::AGAIN, "another rank has taken the epoch over"));
         }
         let (_engaged, started, len) = (self.engage(hold), self.now(), op.size());
-        let outcome = self.runtime.perform(op).await;
+        let outcome = self.perform(op).await;
         self.count(started, |counters, ns| {
             counters.aggregated_bytes += if matches!(outcome, Ok(Output::Done)) { len } else { 0 };
             counters.write_ns += ns;

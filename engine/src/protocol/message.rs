@@ -102,6 +102,8 @@ pub enum Request {
         edition: Edition,
         number: u64,
     },
+    /// The epoch's records have gone to `lost+found`, since the file was truncated from outside.
+    Unwritten(Notice),
 }
 
 impl Request {
@@ -121,7 +123,10 @@ impl Request {
     pub fn is_recent(&self) -> bool {
         let sharing = matches!(
             self,
-            Self::Round(_) | Self::Stripe { .. } | Self::Ask(_, Ask::Barrier(Purpose::Dismiss))
+            Self::Round(_)
+                | Self::Stripe { .. }
+                | Self::Unwritten(_)
+                | Self::Ask(_, Ask::Barrier(Purpose::Dismiss))
         );
         sharing || self.needs_tree()
     }
@@ -132,7 +137,7 @@ impl Request {
             Self::Ask(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
             Self::Gone { file, .. } | Self::Stage { file, .. } => file.key,
             Self::Cut(cut) | Self::Survey(cut) => cut.file.key,
-            Self::Notice(notice) => notice.file.key,
+            Self::Notice(notice) | Self::Unwritten(notice) => notice.file.key,
             Self::Write(ticket, _) | Self::Discard(ticket) => ticket.file.key,
             Self::Merge(assignment) => assignment.file.key,
             Self::Describe(key, _) => *key,

@@ -25,7 +25,8 @@ struct Roll {
 
 impl Disk for Core {
     async fn perform(&self, op: Op) -> Result<Output> {
-        self.runtime.perform(op).await
+        let (size, started) = (op.size(), self.now());
+        self.runtime.perform(op).await.inspect(|_| self.note_speed(size, started))
     }
 
     async fn roll(&self, dir: &Name) -> Result<Names> {

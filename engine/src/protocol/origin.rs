@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::member::{Membership, Status};
-use super::message::{Cut, CutStream, Described, Standing};
+use super::message::{Cut, CutStream, Described, Notice, Standing};
 use super::{Core, Incident, MAX_BLOCK};
 use crate::backing::Op;
 use crate::format::frame::Moment;
@@ -96,6 +96,24 @@ impl Core {
         self.save(member, mark, to, "was truncated").await?;
         member.saved.set(Some((moment, to)));
         Ok(to)
+    }
+
+    pub(super) fn take_unwritten(&self, notice: &Notice) {
+        for &CutStream { stream, mark, .. } in
+            notice.streams.iter().filter(|it| it.stream.rank == self.me)
+        {
+            let len = self
+                .journal
+                .backlog(stream)
+                .map_or(0, |backlog| mark.saturating_sub(backlog.merged));
+            if len > 0 {
+                let name = self.name_of(notice.file.key);
+                let message = format!(
+                    "{name} was truncated from outside during a merge; {len} bytes are in .plait/lost+found"
+                );
+                self.journal.losses.note(notice.file.key, len, message);
+            }
+        }
     }
 
     /// Empties a stream that its file no longer has.

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use rustix::io::Errno;
 
 pub use self::states::Swap;
 use crate::backing::{Anchor, Op, Output, Stat};
@@ -84,7 +85,10 @@ impl<D: Disk> Store<'_, D> {
             match attempt().await {
                 Err(error) if error.is_missing() => match self.absence(name).await {
                     Ok(Some(proof)) => return Ok(Known::No(proof)),
-                    Ok(None) if tries.next().is_some() => {}
+                    // NFS 3 goes on missing a name that was made in the tick in which it looked.
+                    Ok(None) if tries.next().is_some() => {
+                        _ = self.run(Op::Touch(name.split().0)).await
+                    }
                     _ => return Err(error.unproven()),
                 },
                 outcome => return outcome.map(Known::Yes),
@@ -112,12 +116,15 @@ impl<D: Disk> Store<'_, D> {
     /// As [`Store::list`], for a name that is usually missing from a large directory. Two lookups must
     /// miss it, with one of that directory between them, which is no proof to destroy anything by.
     pub async fn peek(&self, name: &Name) -> Result<Option<Vec<String>>> {
-        match self.0.perform(Op::List(name.clone())).await {
-            Err(error) if error.is_missing() => {}
-            listed => return listed.map(|output| Some(output.names())),
-        }
-        let missed_again = self.run(Op::Lookup(name.split().0)).await.is_ok()
-            && self.run(Op::Lookup(name.clone())).await.is_err_and(|error| error.is_missing());
+        let misses = |error: &Error| error.errno() == Errno::NOENT;
+        let missed_again = match self.0.perform(Op::List(name.clone())).await {
+            Ok(output) => return Ok(Some(output.names())),
+            Err(error) => {
+                misses(&error)
+                    && self.run(Op::Lookup(name.split().0)).await.is_ok()
+                    && self.run(Op::Lookup(name.clone())).await.is_err_and(|error| misses(&error))
+            }
+        };
         Ok(if missed_again { None } else { self.list(name).await?.found() })
     }
 

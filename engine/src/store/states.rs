@@ -7,7 +7,7 @@ use crate::backing::Op;
 use crate::format::envelope::Enveloped;
 use crate::format::frame::{Frame, State, Work};
 use crate::format::index::Entry;
-use crate::format::layout::{LOST, Name};
+use crate::format::layout::{FILES, LOST, Name};
 use crate::format::listing::{Head, Item, Listing, Phase};
 use crate::{Error, FileId, FileKey, Result};
 
@@ -67,6 +67,11 @@ impl<D: Disk> Store<'_, D> {
     /// The state directory of the file that has this inode number, following a move.
     pub async fn look(&self, inode: u64) -> Result<Listing> {
         self.follow(self.listing(FileKey(inode)).await?).await
+    }
+
+    /// The same, with a proof if it is empty.
+    pub async fn look_hard(&self, inode: u64) -> Result<Listing> {
+        self.follow(self.proven(FileKey(inode)).await?).await
     }
 
     async fn follow(&self, listing: Listing) -> Result<Listing> {
@@ -199,8 +204,14 @@ impl<D: Disk> Store<'_, D> {
             let _ = self.run(Op::Unlink(temp.join(item))).await;
         }
         let _ = self.run(Op::RemoveDir(temp)).await;
-        // The state that was in the way may have gone again.
-        let beaten = matches!(error.errno(), Errno::EXIST | Errno::NOTEMPTY);
-        if beaten || !self.glance(key).await?.is_empty() { Ok(false) } else { Err(error) }
+        if !self.glance(key).await?.is_empty() {
+            return Ok(false);
+        }
+        if !matches!(error.errno(), Errno::EXIST | Errno::NOTEMPTY) {
+            return Err(error);
+        }
+        // The state that was in the way has gone again, or this client goes on missing it.
+        let _ = self.run(Op::Touch(Name::top(FILES))).await;
+        Ok(false)
     }
 }

@@ -103,7 +103,7 @@ impl Client {
                 let dir = self.lookup(server, name, now)?;
                 (dir, server.inodes[dir].renamed.len())
             }
-            Op::Lookup(name) | Op::Stat(name) | Op::SyncDir(name) => {
+            Op::Lookup(name) | Op::Touch(name) | Op::Stat(name) | Op::SyncDir(name) => {
                 (self.lookup(server, name, now)?, TOP)
             }
             Op::SyncName(name) => {
@@ -114,7 +114,7 @@ impl Client {
                 (file, make_room(server, file, extents)?.into())
             }
             Op::StatOpen(anchor) => (opened(anchor), TOP),
-            Op::Find { .. } | Op::Unmark { .. } => (TOP, TOP),
+            Op::Find { .. } | Op::Unmark { .. } | Op::Reclaim { .. } => (TOP, TOP),
             Op::Read { name, .. }
             | Op::Write { name, .. }
             | Op::SetLen { name, .. }
@@ -213,7 +213,8 @@ impl Client {
                 server.unsynced.sync(|change| change.is_in(first))
             }
             Op::SyncName(_) | Op::SyncDir(_) => {}
-            Op::Lookup(_) | Op::Unmark { .. } | Op::ReadOpen { .. } => {}
+            Op::Reclaim { .. } => return Ok(Output::Occupied),
+            Op::Lookup(_) | Op::Touch(_) | Op::Unmark { .. } | Op::ReadOpen { .. } => {}
             Op::Rename { from, to } => server.rename((first, leaf(from)), (second, leaf(to)))?,
             Op::Link { to, .. } | Op::Pin { to, .. } => server.link(first, (second, leaf(to)))?,
             Op::Unlink(name) | Op::RemoveDir(name) => server.remove((first, leaf(name)))?,

@@ -27,6 +27,8 @@ pub enum Symptom {
     Hangs,
     /// Each takes this much longer.
     Crawls(Time),
+    /// Each takes this much longer for each of its bytes.
+    Starves(Time),
     Fails(Errno, Calls),
 }
 

@@ -249,7 +249,11 @@ impl World {
             Ok(resolved) => resolved,
             Err(errno) => return self.complete(daemon, id, &op, Err(errno)),
         };
-        let crawl = if let Some(Symptom::Crawls(span)) = symptom { span } else { 0 };
+        let crawl = match symptom {
+            Some(Symptom::Crawls(span)) => span,
+            Some(Symptom::Starves(span)) => span * op.size().min(1000) as Time,
+            _ => 0,
+        };
         let delay = crawl + self.delay(self.scenario.disk_latency, self.rates.slow_op);
         let landing = Step::Land(id, op.clone(), resolved);
         if let Some(step) = self.pass_traps(daemon, When::Before, &op, landing) {

@@ -6,7 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use plaitfs_tests::view::{Fault, View};
-use plaitfs_tests::{Cluster, Run, as_root, wait_until};
+use plaitfs_tests::{Cluster, Run, as_root, patience, wait_until};
+use rustix::process::Signal;
 
 use crate::{backing, unhurried};
 
@@ -129,5 +130,34 @@ fn an_append_that_finds_the_name_hidden_by_a_move_joins_the_moved_file() {
         drop((mover, reader));
         assert_eq!(fs::read_to_string(dir.join("run.log")).unwrap(), "fresh\n");
         wait_until("nothing else is left", || fs::read_dir(&dir).unwrap().count() == 1);
+    });
+}
+
+#[test]
+fn a_move_that_died_after_hiding_the_name_gives_it_back() {
+    as_root(|| {
+        let mut cluster = unhurried(3).local_backing().prepare();
+        let views = [0, 2].map(|rank| View::of(&mut cluster, rank));
+        cluster.start_all();
+        let [mover, mut other] = with_an_unconfirmed_writer(&cluster, &views[1]);
+        let dir = views[0].backing.join("logs");
+        let slow = views[0].inject_once("/^rename", Fault::Delay(patience()), 4);
+        let reader = File::open(cluster[0].path("logs/run.log")).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| mover.set_len(6).unwrap_err());
+            wait_until("the name is hidden", || !dir.join("run.log").exists());
+            cluster[0].signal(Signal::KILL);
+            views[0].kill();
+            drop(slow);
+        });
+        drop((mover, reader));
+        // As the client would at the last close.
+        for entry in fs::read_dir(&dir).unwrap().map(Result::unwrap) {
+            if entry.file_name().to_string_lossy().starts_with(".fuse_hidden") {
+                fs::remove_file(entry.path()).unwrap();
+            }
+        }
+        other.write_all(b"last\n").and_then(|()| other.sync_all()).unwrap();
+        assert_eq!(fs::read_to_string(dir.join("run.log")).unwrap(), "first\nlast\n");
     });
 }

@@ -30,6 +30,7 @@ impl Core {
                     self.take_notice(&notice);
                     self.set_relay(notice.file, None);
                 }
+                Request::Unwritten(notice) => self.take_unwritten(&notice),
                 Request::Gone { file, discard } => self.take_gone(file, discard),
                 Request::Stage { file, epoch, blocks } => {
                     return self.serve_stage(from, file, epoch, blocks).await;

@@ -63,7 +63,9 @@ impl Owner {
             }
             _ => Phase::Writing { written: state.len },
         };
-        editing.inspect(|editing| editing.proposed(&self.frame().state, core.engage(&hold)));
+        editing
+            .as_ref()
+            .inspect(|editing| editing.proposed(&self.frame().state, core.engage(&hold)));
         self.rename_head(Head { id: state.id, epoch: state.epoch, rank: core.me, at, phase })
             .await?;
         if let Some(cause) = self.takeover.take() {
@@ -74,6 +76,7 @@ impl Owner {
             );
         }
         self.durable.set(false);
+        self.editing.set(editing);
         self.unconfirmed.replace(shares.iter().map(|(rank, _)| *rank).collect());
         self.shares.replace(shares);
         self.hold.replace(Some(hold));

@@ -190,6 +190,13 @@ impl Owner {
         }
     }
 
+    /// Tells the members, before they free them, that the frame's records are in `lost+found`.
+    pub(super) async fn announce_unwritten(&self, frame: &Frame) {
+        let notice = self.notices(frame);
+        let leg = |to| Leg { to, request: Request::Unwritten(notice(to)) };
+        self.core.call_all(self.audience(frame).into_iter().map(leg).collect(), self.core.me).await;
+    }
+
     /// Answers the requests that the head's finished epoch satisfies, and, if `news`, tells the members.
     pub(super) async fn announce(&self, progress: Progress, news: bool) {
         let (core, frame) = (&self.core, self.frame());

@@ -117,8 +117,6 @@ impl Owner {
         self.deserted.set(!proposal.attended);
         self.decide(proposal).await?;
         drop(staged);
-        self.make_durable().await?;
-        editing.decided();
         self.conclude(progress).await
     }
 

@@ -70,10 +70,11 @@ impl Owner {
     }
 
     /// No byte of an epoch may reach the main file while a crash could still undo the decision.
-    pub(super) async fn make_durable(&self) -> Result<()> {
+    async fn make_durable(&self) -> Result<()> {
         if !self.durable.get() {
             self.sync_head().await?;
             self.durable.set(true);
+            self.editing.take().inspect(|editing| editing.decided());
             self.core.holds.superseded(self.file, self.head.get().epoch);
         }
         Ok(())
@@ -130,6 +131,7 @@ impl Owner {
         let name = self.main_file(state)?;
         let size = self.stat_main(state).await?.size;
         let cut_short = appending && blocks.first().is_some_and(|block| size < block.offset);
+        let mut unwritten = None;
         for block in blocks {
             let _memory = core.buffers.acquire(2 * u64::from(block.len)).await;
             let read = async || {
@@ -140,8 +142,8 @@ impl Owner {
             let bytes =
                 if block.matches(&found) { found.clone() } else { core.staged(block).await? };
             if cut_short {
-                self.save((state, block), ("unwritten", "was truncated from outside"), bytes, None)
-                    .await?;
+                let kind = ("unwritten", "was truncated from outside");
+                unwritten = Some(self.save((state, block), kind, bytes, unwritten).await?);
                 continue;
             }
             let extents = vec![(block.offset, bytes.clone())];
@@ -162,6 +164,9 @@ impl Owner {
             }
             core.write_under(hold, Op::Write { name: name.clone(), create: false, extents })
                 .await?;
+        }
+        if cut_short {
+            self.announce_unwritten(frame).await;
         }
         Ok(())
     }

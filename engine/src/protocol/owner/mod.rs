@@ -23,6 +23,8 @@ use std::time::Duration;
 use self::desk::Waiter;
 pub use self::desk::{Desk, Errand, Job};
 use super::Core;
+use super::calls::is_silence;
+use super::editing::Editing;
 use super::holds::Hold;
 use super::message::{Answer, Ask, File, Leg, Request, Ticket};
 use super::runtime::backoff;
@@ -37,6 +39,8 @@ const DAMAGE_PAUSE: Duration = Duration::from_millis(300);
 const QUIET_RETRIES: u32 = 6;
 /// The least time between epochs that nobody waits for, over all of a rank's files.
 const BACKGROUND_GAP: Duration = Duration::from_millis(4);
+/// Of the wait before an epoch is taken from a stalled rank once more.
+const MAX_DOUBLINGS: u32 = 8;
 /// How long a rank that has yielded sends others on to the editor.
 const YIELD_TIME: Duration = Duration::from_millis(500);
 
@@ -86,6 +90,8 @@ struct Owner {
     deserted: Cell<bool>,
     /// Why the file is being taken from its last owner, until it has been.
     takeover: Cell<Option<Error>>,
+    /// The edit that the head makes, until that is durable.
+    editing: Cell<Option<Rc<Editing>>>,
     /// Where bytes from outside go. Each epoch may meet some, so they share a file in `lost+found`.
     outside: Cell<Option<finish::Saved>>,
     /// There may be pins in the state directory that no frame refers to.
@@ -173,6 +179,21 @@ impl Owner {
         let deposes = |waiter: &&Waiter| waiter.errand.over == head.owner();
         let takeover =
             waiters.iter().filter(deposes).find_map(|waiter| waiter.errand.because.clone());
+        // If one rank after another stalls on an epoch, it is the epoch that is slow. Each gets longer.
+        if !head.is_finished()
+            && core.is_sick(head.rank)
+            && takeover.as_ref().is_some_and(is_silence)
+        {
+            let stalled = |back: &u64| {
+                frame.state.unconfirmed.iter().any(|writer| writer.epoch.0 + back == head.epoch.0)
+            };
+            let in_a_row = (1..=MAX_DOUBLINGS.into()).take_while(stalled).count();
+            let due = core.now() + core.settings.deadline * ((1 << in_a_row) - 1);
+            while desk.news.get().is_none() && core.runtime.wait_until(due, &desk.changed).await {}
+            if in_a_row > 0 && core.store().listing(key).await?.head() != Some(head) {
+                return Ok(None);
+            }
+        }
         // Otherwise each owner in turn would wait a whole deadline for the same dead rank.
         let State { members, unconfirmed, .. } = &frame.state;
         let absent = members.iter().filter(|member| member.missed || member.voided.is_some());
@@ -202,6 +223,7 @@ impl Owner {
             setbacks: RefCell::default(),
             deserted: Cell::new(false),
             takeover: Cell::new(takeover),
+            editing: Cell::new(None),
             outside: Cell::new(None),
             untidy: Cell::new(true),
         }))

@@ -3,20 +3,28 @@
 use rustix::io::Errno;
 
 use super::Owner;
-use crate::backing::Op;
+use crate::backing::{Op, Output};
+use crate::error::Kind;
 use crate::format::frame::{Pin, State, Work};
-use crate::format::layout::Name;
+use crate::format::layout::{Name, is_leftover};
 use crate::format::listing::Item;
 use crate::protocol::editing::Editing;
 use crate::protocol::{Disk, Incident};
+use crate::store::Known;
 use crate::{Error, FileKey, Result};
 
 /// Blocks in one step of a copy. Other ranks would take one long step for a stall.
 const BLOCKS_PER_STEP: u64 = 4;
 
+fn is_hidden(path: &[u8]) -> bool {
+    path.rsplit(|byte| *byte == b'/').next().is_some_and(is_leftover)
+}
+
 impl Owner {
+    /// A name under which a client has hidden the file does not count.
     async fn find_name(&self, inode: u64, path: &[u8]) -> Result<Option<Vec<u8>>> {
-        Ok(self.core.perform(Op::Find { inode, path: path.to_vec() }).await?.path())
+        let found = self.core.perform(Op::Find { inode, path: path.to_vec() }).await?.path();
+        Ok(found.filter(|path| !is_hidden(path)))
     }
 
     /// Finds the file's name before a move is decided. If that takes long, other ranks go on with the
@@ -80,36 +88,39 @@ impl Owner {
             store.link(&item(Item::Pin(old)), &kept(link)).await?;
         }
         self.make_alias(state).await?;
-        // A link that the listing shows was there before, so this never counts too few of the user's.
-        let links = store.stat(&kept(0)).await?.required(&kept(0))?.links;
-        let items = store.glance(self.file.key).await?.items;
-        if !items.contains(&Item::Pin(pin)) {
-            return Err(Error::new(
-                Errno::IO,
-                format!("cannot list {}", Name::state(self.file.key)),
-            ));
+        let (names, unswapped) = self.users_links(pin, old).await?;
+        let found = match unswapped && names > 0 {
+            true => self.find_name(old.inode, &state.path).await?,
+            false => None,
+        };
+        let swap = item(Item::Swap(pin));
+        match &found {
+            Some(path) => {
+                store
+                    .on(
+                        &swap,
+                        Op::Replace { swap: swap.clone(), inode: old.inode, path: path.clone() },
+                    )
+                    .await?;
+            }
+            None if unswapped => self.place_nameless(state, &swap, names).await?,
+            None => {}
         }
-        let mut names = links.saturating_sub(2 + u32::from(items.contains(&Item::Pin(old))));
-        let mut path = state.path.clone();
-        if items.contains(&Item::Swap(pin)) {
-            let swap = item(Item::Swap(pin));
-            let found = if names == 0 { None } else { self.find_name(old.inode, &path).await? };
-            let op = match found {
-                Some(found) => {
-                    (path, names) = (found, names - 1);
-                    Op::Replace { swap: swap.clone(), inode: old.inode, path: path.clone() }
-                }
-                None if self.has_name(&kept(0), links - names).await? => {
-                    Op::Rename { from: swap.clone(), to: self.strand(state) }
-                }
-                None => Op::Unlink(swap.clone()),
-            };
-            store.on(&swap, op).await?;
+        for path in found.iter().filter(|path| **path != state.path).chain([&state.path]) {
+            store.run(Op::Unmark { inode: pin.inode, path: path.clone() }).await?;
         }
-        store.run(Op::Unmark { inode: pin.inode, path }).await?;
         store.run(Op::SyncName(item(Item::Pin(pin)))).await?;
-        // The old inode stays, so that its number is not used again. Its bytes go unless it has another name.
-        if names == 0 {
+        // The old inode stays, so that its number is not used again. Its bytes go unless it has another
+        // name. If it had only one, and still has, that is either hidden or was renamed just in time.
+        let unwanted = match (self.users_links(pin, old).await?.0, found) {
+            (0, _) => true,
+            (1, Some(path)) if names == 1 => {
+                let hidden = self.core.perform(Op::Find { inode: old.inode, path }).await;
+                hidden.ok().and_then(Output::path).is_some_and(|path| is_hidden(&path))
+            }
+            _ => false,
+        };
+        if unwanted {
             let _ = store.run(Op::Trim { name: kept(0), len: 0 }).await;
         }
         self.untidy.set(true);
@@ -118,19 +129,46 @@ impl Owner {
         Ok(())
     }
 
-    async fn has_name(&self, kept: &Name, ours: u32) -> Result<bool> {
-        Ok(self.core.store().stat(kept).await?.required(kept)?.links > ours)
+    /// How many links the old inode has that are not ours, and whether the swap link is still there.
+    /// A link that the listing shows was there before, so this never counts too few.
+    async fn users_links(&self, new: Pin, old: Pin) -> Result<(u32, bool)> {
+        let (store, key) = (self.core.store(), self.file.key);
+        let kept = Name::item(key, Item::Old { inode: old.inode, link: 0 });
+        let links = store.stat(&kept).await?.required(&kept)?.links;
+        let items = store.listing(key).await?.items;
+        if !items.contains(&Item::Pin(new)) {
+            return Err(Error::new(Errno::IO, format!("cannot list {}", Name::state(key)))
+                .of_kind(Kind::Fault));
+        }
+        let ours = 2 + u32::from(items.contains(&Item::Pin(old)));
+        Ok((links.saturating_sub(ours), items.contains(&Item::Swap(new))))
     }
 
-    /// A name for a file whose own is outside the backing. With none, it would be dropped as removed.
-    fn strand(&self, state: &State) -> Name {
+    /// Uses up the swap link when the backing has no name to replace. Only a file that was removed may
+    /// be left with none, since it would then be dropped.
+    async fn place_nameless(&self, state: &State, swap: &Name, names: u32) -> Result<()> {
+        let store = self.core.store();
+        let Known::Yes(fresh) = store.stat(swap).await? else { return Ok(()) };
+        // With the swap and the pin, a third link is the marker of a replacement that was cut short.
+        let marked = fresh.links > 2;
+        if !marked && names == 0 {
+            return store.unlink(swap).await;
+        }
+        let reclaim = Op::Reclaim { swap: swap.clone(), path: state.path.clone() };
+        if marked && !matches!(store.on(swap, reclaim).await?, Known::Yes(Output::Occupied)) {
+            return Ok(());
+        }
         let name =
             Name::lost(&state.path, format_args!("{:.16}.moved.{}", state.id, state.epoch.0));
-        let path = String::from_utf8_lossy(&state.path);
-        self.core.report(&Error::damaged(format!(
-            "{path:?} has left the backing; it goes on as {name}"
-        )));
-        name
+        if let Known::Yes(_) =
+            store.on(swap, Op::Rename { from: swap.clone(), to: name.clone() }).await?
+        {
+            let path = String::from_utf8_lossy(&state.path);
+            let message = format!("{path:?} has no name left in the backing; it goes on as {name}");
+            self.core.note(Incident::SetAside, format_args!("{message}"));
+            self.core.journal.losses.note(self.file.key, state.len.max(1), message);
+        }
+        Ok(())
     }
 
     /// Lets ranks find the state from the new inode's number.

@@ -1,14 +1,20 @@
 //! An edit is made once, however long its rank is away, and whatever a crash undoes.
 
+use std::mem::discriminant;
+
 use futures::future::join;
+use plaitfs_engine::backing::Op;
+use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::protocol::Command;
+use rustix::io::Errno;
 
 use super::{Writer, tell, tell_with, write_and_rest};
 use crate::daemon::{Alive, Mount, Sim};
 use crate::ledger::Change;
+use crate::sickness::{Calls, Symptom};
 use crate::traps::When;
 use crate::user::Open;
-use crate::world::{MILLI, SECOND};
+use crate::world::{MILLI, SECOND, Time};
 
 impl Writer {
     /// Leaves this rank killed, in the middle of writing an epoch, and the file with `next`.
@@ -120,6 +126,40 @@ fn a_file_that_was_renamed_moves_under_its_new_name() {
             None,
             "the file has not moved"
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_truncation_that_its_own_rank_finished_while_the_command_hung_is_not_made_again() {
+    tell(async |sim, mounts| {
+        let other = Writer::new(&mounts[1], 0).await?;
+        other.add().await?;
+        let (open, deciding) =
+            (Open::new(&mounts[0], 0), sim.trap(0, When::After, &["rename", "head."]));
+        let meanwhile = async {
+            let deciding = deciding.await;
+            let sync = discriminant(&Op::SyncName(Name::root()));
+            sim.world().nodes[0].sickness =
+                Some((Symptom::Fails(Errno::IO, Calls::Like(sync)), Time::MAX));
+            deciding.release(sim);
+            // The owner lists its directory after each of three failures, and then the command does.
+            for _ in 0..3 {
+                sim.trap(0, When::After, &["list"]).await.release(sim);
+            }
+            let hung = sim.trap(0, When::Before, &["list"]).await;
+            sim.world().nodes[0].sickness = None;
+            sim.sleep(3 * SECOND).await;
+            let record = other.add().await?;
+            for count in 0..40 {
+                assert!(other.open.apply(Change::Overwrite(0, b'A' + count % 26)).await?);
+            }
+            hung.release(sim);
+            Alive::Ok(record)
+        };
+        let (truncated, record) = join(open.apply(Change::Truncate(0)), meanwhile).await;
+        assert!(truncated?);
+        assert_eq!(sim.world().ledger.files[0].records, [(0, record?)]);
         Ok(())
     });
 }

@@ -77,3 +77,28 @@ fn a_late_write_spoils_nothing_that_was_appended_after_a_truncation_from_outside
         Ok(())
     });
 }
+
+#[test]
+fn a_member_hears_of_its_records_that_an_outside_truncation_sent_to_lost_and_found() {
+    tell(async |sim, mounts| {
+        let (owner, member) =
+            (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+        owner.open.apply(Change::Truncate(0)).await?;
+        owner.add().await?;
+        let (losses, caught) =
+            (&mounts[1].journal().losses, sim.trap(0, When::After, &["rename", "head."]));
+        let (watch, record) = (losses.watch(), member.append());
+        let _never_released = caught.await;
+        sim.with(|world| {
+            world.kill(0);
+            world.ledger.files[0].tampered = true;
+            world.ledger.records[record].wiped = true;
+            world.server.inodes[member.open.inode].resize(0, true);
+        });
+        mounts[1].attempt(Command::Sync(None)).await?.expect("the merge succeeds");
+        assert!(losses.check(Some(member.key), &watch).is_err());
+        let world = sim.world();
+        assert!(world.ledger.is_in_lost_and_found(&world.ledger.records[record], &world.server));
+        Ok(())
+    });
+}

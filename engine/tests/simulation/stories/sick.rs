@@ -1,6 +1,6 @@
 //! One rank's view of the backing goes wrong for good, in each way and in each of its roles.
 
-use futures::future::join;
+use futures::future::{join, join_all};
 use plaitfs_engine::protocol::Command;
 
 use super::{Writer, tell, tell_with};
@@ -123,4 +123,32 @@ fn ranks_that_take_turns_to_fail_on_a_full_backing_can_still_truncate() {
         assert!(join(writers[0].open.apply(Change::Truncate(0)), freeing).await.0?);
         writers[0].add().await.map(drop)
     });
+}
+
+#[test]
+fn ranks_that_are_all_short_of_bandwidth_get_their_epochs_written() {
+    tell_with(
+        |scenario| {
+            let settings = &mut scenario.settings;
+            (settings.block, settings.stripe, settings.epoch_bytes, settings.epoch_records) =
+                (200, 200, 4000, 100);
+            scenario.geometry.segment_len = 8192;
+        },
+        async |sim, mounts| {
+            let mut writers = Vec::new();
+            for mount in mounts {
+                writers.push(Writer::new(mount, 0).await?);
+            }
+            // A block takes two deadlines, and a small write no time.
+            let slow = Some((Symptom::Starves(20 * MILLI), Time::MAX));
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = slow);
+            writers.iter().for_each(|writer| (0..8).for_each(|_| _ = writer.append()));
+            join_all(writers.iter().map(Writer::add))
+                .await
+                .into_iter()
+                .collect::<Alive<Vec<_>>>()?;
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = None);
+            Ok(())
+        },
+    );
 }

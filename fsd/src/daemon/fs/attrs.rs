@@ -96,7 +96,11 @@ impl Fs {
         let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
         Ok(View {
             stat,
-            listing: if managed { self.listing(node, &stat)? } else { Listing::default() },
+            listing: if managed {
+                self.listing(node, &stat, thorough)?
+            } else {
+                Listing::default()
+            },
         })
     }
 
@@ -106,7 +110,7 @@ impl Fs {
 
     /// No head's name recurs, so while a finished head is there, and the file has as many links, the last
     /// listing stands. Looking one name up is several times quicker than listing, where it proves anything.
-    fn listing(&self, node: &Node, stat: &Statx) -> Result<Listing> {
+    fn listing(&self, node: &Node, stat: &Statx, thorough: bool) -> Result<Listing> {
         let links = (stat.stx_ino, stat.stx_nlink);
         let stands = |(before, listing): &((u64, u32), Listing)| {
             let head = listing.head().filter(|head| head.is_finished() && *before == links);
@@ -116,7 +120,15 @@ impl Fs {
         if let Some((_, listing)) = last.filter(stands) {
             return Ok(listing);
         }
-        let listing = self.backing.look(stat.stx_ino)?;
+        // Before contents are read or changed, a second link must once be proved to be no pin.
+        let linked = Some((stat.stx_nlink, stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec));
+        let listing = if thorough && stat.stx_nlink > 1 && *node.unpinned.lock() != linked {
+            let listing = self.backing.look_hard(stat.stx_ino)?;
+            *node.unpinned.lock() = linked.filter(|_| listing.is_empty());
+            listing
+        } else {
+            self.backing.look(stat.stx_ino)?
+        };
         // A link that came or went between the two readings would be missed for good.
         let settled = listing.links_to(stat.stx_ino) == u32::from(listing.is_active())
             && listing.is_active() == (stat.stx_nlink > 1);

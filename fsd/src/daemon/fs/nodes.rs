@@ -46,6 +46,8 @@ pub struct Node {
     pub size: AtomicU64,
     /// The last listing of the file's state, with the inode number and link count that went with it.
     pub listing: Mutex<Option<((u64, u32), Listing)>>,
+    /// The link count and change time with which the file was proved to have no state.
+    pub unpinned: Mutex<Option<(u32, i64, u32)>>,
     pub readers: AtomicU32,
     /// The length at which the last merge for a reader failed, if it did.
     pub stuck_at: AtomicU64,
@@ -131,6 +133,7 @@ impl Nodes {
                 mode: AtomicU32::new(stat.stx_mode.into()),
                 size: AtomicU64::new(stat.stx_size),
                 listing: Mutex::default(),
+                unpinned: Mutex::default(),
                 readers: AtomicU32::new(0),
                 stuck_at: AtomicU64::new(u64::MAX),
                 appended: AtomicI64::new(0),

@@ -60,13 +60,20 @@ impl Kept {
         let before = self.due.lock().clone();
         merge()?;
         let _turn = self.turn.lock();
+        let mut failure = None;
         for release in &before {
             if self.due.lock().iter().any(|due| Arc::ptr_eq(due, release)) {
-                release.1.map_or(Ok(()), |unlock| try_lock(&release.0, unlock))?;
-                self.due.lock().retain(|due| !Arc::ptr_eq(due, release));
+                let is_due = |due: &&Arc<Release>| Arc::ptr_eq(&due.0, &release.0);
+                let closed =
+                    Arc::strong_count(&release.0) == self.due.lock().iter().filter(is_due).count();
+                match release.1.map_or(Ok(()), |unlock| try_lock(&release.0, unlock)) {
+                    // Once its owner has closed the file, dropping the descriptor does as well.
+                    Err(errno) if !closed => failure = Some(errno),
+                    _ => self.due.lock().retain(|due| !Arc::ptr_eq(due, release)),
+                }
             }
         }
-        Ok(())
+        Ok(failure.map_or(Ok(()), Err)?)
     }
 }
 

@@ -6,8 +6,6 @@ use std::io;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::store::Proof;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -52,10 +50,6 @@ impl Error {
         self.kind
     }
 
-    pub(crate) fn nameless(_: Proof) -> Self {
-        Self::new(Errno::NOENT, "the file has no name left").of_kind(Kind::Nameless)
-    }
-
     /// Stored bytes that fail their checks.
     pub fn damaged(message: impl Into<String>) -> Self {
         Self::new(Errno::BADMSG, message).of_kind(Kind::Damage)
@@ -77,6 +71,10 @@ impl Error {
 
     pub fn is_damage(&self) -> bool {
         self.kind == Kind::Damage
+    }
+
+    pub(crate) fn is_silence(&self) -> bool {
+        self.kind == Kind::Silence
     }
 
     /// Whether it is worth trying again at once.

@@ -72,6 +72,13 @@ random_id! {
 )]
 pub struct FileKey(pub u64);
 
+/// A file, for as long as its state lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct File {
+    pub key: FileKey,
+    pub id: FileId,
+}
+
 /// The records that one rank appends to one file between joining it and leaving it. A position in a
 /// stream counts the bytes before it.
 #[derive(

@@ -1,23 +1,42 @@
 //! The heart of plaitfs: journals, the merge protocol and the formats that it keeps in the backing.
 //!
 //! Writers append to a [`journal::Journal`]. A [`protocol::Rank`] merges it with the journals of other
-//! ranks; it performs no I/O, and asks its driver for [`backing::Op`]s and messages instead.
+//! ranks; it asks its driver for the [`store::Op`]s and messages that this takes.
 
 pub mod backing;
 pub mod bp;
+mod builder;
 pub mod catalog;
+mod clock;
+mod command;
+mod editor;
+mod env;
+mod epoch;
 mod error;
+#[cfg(test)]
+mod fixtures;
 pub mod format;
 pub mod history;
 mod ids;
 pub mod journal;
 mod losses;
+mod member;
+mod operations;
+mod owner;
+mod peers;
 pub mod pointer;
 pub mod protocol;
+mod report;
+mod runtime;
+mod settings;
+mod sharing;
+mod stage;
 mod stamp;
 pub mod store;
+mod wire;
 
 pub use error::{Context, Error, Result};
+use ids::File;
 pub use ids::{BackingId, Epoch, FileId, FileKey, RankId, StreamId};
 pub use losses::{Losses, Watch};
 pub use stamp::Stamp;

@@ -10,12 +10,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::backing::Op;
 use crate::format::frame::Birth;
 use crate::format::layout::{Name, is_leftover};
 use crate::format::listing::Listing;
 use crate::format::position::Position;
-use crate::store::{Disk, Known, Store};
+use crate::store::{Disk, Known, Op, Store};
 use crate::{Error, FileKey, RankId, Result};
 
 /// Lost races after which a move fails. With the pauses between them, that is about ten minutes.
@@ -140,7 +139,7 @@ impl Pointer {
     }
 
     /// The rank at which ordered reads meet. It becomes this one if the last is not `usable`.
-    pub async fn host(
+    pub async fn coordinator(
         &self,
         driver: &impl Driver,
         usable: impl AsyncFn(RankId) -> bool,

@@ -1,4 +1,4 @@
-//! The shared directory: the operations that the protocol asks for, and their real implementation.
+//! The shared directory: performs the operations that the protocol asks for.
 
 mod append;
 mod caches;
@@ -9,7 +9,6 @@ mod disk;
 mod identity;
 mod moving;
 mod nesting;
-mod op;
 mod purge;
 mod root;
 #[cfg(test)]
@@ -20,6 +19,7 @@ pub use append::is_foreign;
 pub use cards::Card;
 pub use disk::{TOUCH, read_into};
 pub use identity::birth_of;
-pub use op::{Anchor, Op, Output, Stat};
 pub use purge::{Freshener, Purge};
 pub use root::{Backing, fd_path, random_bytes};
+
+pub use crate::store::{Anchor, Op, Output, Stat};

@@ -20,7 +20,7 @@ pub struct Frame {
 
 impl Frame {
     /// All that this epoch adds to the index, in order.
-    pub fn entries(&self) -> impl Iterator<Item = Block> {
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Block> {
         let ranges =
             if let Work::AppendRanges { entries, .. } = &self.work { &entries[..] } else { &[] };
         ranges.iter().copied().chain(self.index)
@@ -56,15 +56,15 @@ pub struct State {
 /// How many edits a frame remembers.
 pub const REMEMBERED_EDITS: usize = 32;
 
+/// Whether a state's `edits` has every edit since `previous`, which was once the last of them.
+pub fn remembers_all_after(edits: &[EditId], previous: Option<EditId>) -> bool {
+    edits.len() < REMEMBERED_EDITS || previous.is_some_and(|id| edits.contains(&id))
+}
+
 impl State {
     pub fn remember(&mut self, edit: EditId) {
         self.edits.drain(..self.edits.len().saturating_sub(REMEMBERED_EDITS - 1));
         self.edits.push(edit);
-    }
-
-    /// Whether `edits` has every edit since `previous`, which was once the last of them.
-    pub fn remembers_all_after(&self, previous: Option<EditId>) -> bool {
-        self.edits.len() < REMEMBERED_EDITS || previous.is_some_and(|id| self.edits.contains(&id))
     }
 
     pub(crate) fn required_pin(&self) -> Result<Pin> {
@@ -137,7 +137,7 @@ pub struct Unconfirmed {
     pub epoch: Epoch,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EditId(pub u64);
 
 /// What an epoch does to the main file. Doing it again changes nothing.
@@ -153,7 +153,7 @@ pub enum Work {
     Move {
         old: Pin,
     },
-    /// An append that mergers staged, with an index entry for each one's range.
+    /// The same, with index entries that come before the frame's own. `Append` is only ever read.
     AppendRanges {
         blocks: Vec<Block>,
         entries: Vec<Block>,

@@ -70,6 +70,11 @@ impl Journal {
         self.inner.lock().streams.values().map(|stream| stream.info.clone()).collect()
     }
 
+    pub(crate) fn path_of(&self, key: FileKey) -> Option<Vec<u8>> {
+        let inner = self.inner.lock();
+        Some(inner.streams.values().rfind(|stream| stream.info.key == key)?.info.path.clone())
+    }
+
     pub(crate) fn take_woken(&self) -> impl Iterator<Item = (FileKey, StreamId)> + use<> {
         std::mem::take(&mut self.inner.lock().woken).into_iter()
     }

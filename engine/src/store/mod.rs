@@ -3,6 +3,7 @@
 //! A shared filesystem gives `ENOENT` and `ESTALE` for names that are there, and errors for changes that
 //! it has made. So every fact rests on a call that succeeded, and an errno only suggests which to try.
 
+mod op;
 mod states;
 
 use std::collections::BTreeSet;
@@ -11,8 +12,9 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustix::io::Errno;
 
+pub use self::op::{Anchor, Op, Output, Stat};
 pub use self::states::Swap;
-use crate::backing::{Anchor, Op, Output, Stat};
+use crate::error::Kind;
 use crate::format::layout::Name;
 use crate::{Error, Result};
 
@@ -43,6 +45,13 @@ pub enum Known<T> {
 /// That something is gone, by the word of a call that succeeded. Only this module makes one.
 #[derive(Clone, Copy, Debug)]
 pub struct Proof(());
+
+impl Proof {
+    /// For the proof that a user's file has lost its last name.
+    pub(crate) fn nameless(self) -> Error {
+        Error::new(Errno::NOENT, "the file has no name left").of_kind(Kind::Nameless)
+    }
+}
 
 impl<T> Known<T> {
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Known<U> {

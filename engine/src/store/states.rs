@@ -2,8 +2,7 @@
 
 use rustix::io::Errno;
 
-use super::{Disk, Known, Proof, Store};
-use crate::backing::Op;
+use super::{Disk, Known, Op, Proof, Store};
 use crate::format::envelope::Enveloped;
 use crate::format::frame::{Frame, State, Work};
 use crate::format::index::Entry;

@@ -11,7 +11,7 @@ use futures::future::RemoteHandle;
 use futures::task::LocalSpawnExt;
 use plaitfs_engine::format::layout::PEERS;
 use plaitfs_engine::journal::{HeapStorage, Host, Journal, Memory};
-use plaitfs_engine::protocol::{Command, Event, Incident, Outcome, Rank, Status, Tree};
+use plaitfs_engine::protocol::{Command, Event, Incident, Outcome, Rank, Status};
 use plaitfs_engine::{RankId, Stamp};
 
 use crate::scenario::Climate;
@@ -76,15 +76,11 @@ impl World {
         assert_eq!(damage, [], "a kill damaged the journal");
         let (journal, woken) = (Arc::new(journal), self.woken.clone());
         journal.set_waker(move || _ = woken.lock().insert(number));
-        let mut tree = self.scenario.tree;
-        if self.scenario.dated == Some(node) {
-            tree = Tree { threshold: usize::MAX, ..tree };
-        }
         let rank = Rank::new(id, self.scenario.settings.clone(), journal.clone(), self.rng.u64(..));
         self.daemons.push(Daemon {
             id,
             node,
-            rank: Some(rank.with_tree(tree)),
+            rank: Some(rank),
             journal,
             traffic: Default::default(),
             commands: BTreeMap::new(),
@@ -210,19 +206,7 @@ impl Mount {
         let (shielded, world) = (self.is_shielded(), self.sim.world());
         let recovered = world.ledger.recovered_at.is_some_and(|at| at <= started);
         if (shielded || recovered) && is_sync {
-            // Each rank that takes the file over spends a deadline, once, on finding out for itself
-            // that a member has an older release.
-            let learners = world.scenario.dated.map_or(0, |_| world.scenario.nodes as Time - 1);
-            // Behind relays, so may one that takes it over before any epoch has recorded a loss.
-            let relayed = world.scenario.tree.threshold < world.scenario.nodes;
-            let handed_over = relayed && world.scenario.edit > 0.0 && world.ledger.victim.is_some();
-            let deadlines = learners + Time::from(handed_over);
-            let limit = 5 + deadlines * world.scenario.settings.deadline.as_secs() as Time;
-            assert!(
-                world.now - started < limit * SECOND,
-                "a sync on node {} took over {limit} s",
-                self.node
-            );
+            assert!(world.now - started < 5 * SECOND, "a sync on node {} took over 5 s", self.node);
         }
         if let Err(error) = &result {
             let moved = error.to_string().contains("moved to a fresh inode");

@@ -59,7 +59,7 @@ impl World {
         if new.epoch == old.epoch || self.scenario.edit == 0.0 {
             return;
         }
-        let Frame { state, work, .. } =
+        let Frame { state, work, writers, .. } =
             staged(&self.server, new.rank, new.at).expect("a head names a frame that is not there");
         let Some((id, pin)) = state.edits.last().zip(state.pin) else { return };
         if self.decisions.latest.insert(state.id, id.0) == Some(id.0) {
@@ -68,6 +68,9 @@ impl World {
         assert!(self.decisions.made.insert(id.0), "an edit was made twice");
         let main = self.server.find(&Name::item(key, Item::Pin(pin)));
         if let (Ok(main), Work::Truncate | Work::Move { .. }) = (main, work) {
+            // The frame's other writer, if it has one, is the rank that wanted the edit.
+            let editor = writers.iter().find(|rank| **rank != new.rank);
+            let daemon = editor.map_or(daemon, |rank| rank.0 as u32 as usize);
             self.ledger.truncation_decided(self.server.inodes[main].file, daemon, self.now);
             if matches!(old.phase, Phase::Writing { .. }) {
                 self.reached.insert("a truncation overtakes an unfinished epoch");

@@ -29,12 +29,11 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plaitfs_engine::protocol::planted::{Bug, plant};
-use plaitfs_engine::protocol::{Incident, Tree};
+use plaitfs_engine::protocol::Incident;
 
 use crate::client::Cache;
 use crate::run::{Summary, run, run_story};
-use crate::scenario::{Climate, Scenario};
+use crate::scenario::Scenario;
 use crate::world::MILLI;
 
 const DEFAULT_SEEDS: u64 = 2000;
@@ -126,58 +125,11 @@ fn taking_sizes_from_the_attribute_cache_is_caught() {
     assert_caught(&["bytes moved"], |scenario| scenario.through = Some(Cache::Sizes));
 }
 
-fn assert_bug_caught(bug: Bug, words: &[&str]) {
-    plant(Some(bug));
-    assert_caught(words, |_| ());
-    plant(None);
-}
-
-#[test]
-fn truncating_under_a_suspended_writer_is_caught() {
-    assert_bug_caught(Bug::TruncateUnderWriter, &["bytes moved", "no whole record"]);
-}
-
-#[test]
-fn trusting_a_failed_aggregator_is_caught() {
-    assert_bug_caught(Bug::TrustAggregators, &["no whole record"]);
-}
-
-#[test]
-fn forgetting_a_missed_truncation_is_caught() {
-    assert_bug_caught(Bug::ForgetTruncation, &["outlived a truncation"]);
-}
-
-#[test]
-fn replaying_a_journal_from_its_start_is_caught() {
-    assert_bug_caught(Bug::ForgetMark, &["merged twice"]);
-}
-
-#[test]
-fn leaving_out_the_ranks_behind_a_dead_relay_is_caught() {
-    plant(Some(Bug::TrustRelays));
-    assert_caught(&["is late"], |scenario| {
-        scenario.calm();
-        (scenario.climate, scenario.rates.suspend) = (Climate::OneLoss, 0.003);
-        (scenario.nodes, scenario.tree) = (5, Tree { threshold: 0, fanout: 1 });
-    });
-    plant(None);
-}
-
-#[test]
-fn answering_a_petition_with_an_older_cut_is_caught() {
-    assert_bug_caught(Bug::StalePetition, &["a reader missed"]);
-}
-
-#[test]
-fn taking_a_round_whose_host_is_lost_to_have_failed_is_caught() {
-    assert_bug_caught(Bug::AssumeRoundFailed, &["of a failed round", "merged twice"]);
-}
-
 #[test]
 fn a_round_that_takes_many_deadlines_to_write_is_not_taken_over() {
     let slow_backing = |scenario: &mut Scenario| {
         scenario.calm();
-        (scenario.nodes, scenario.tree, scenario.dated) = (2, Default::default(), None);
+        (scenario.nodes, scenario.settings.tree) = (2, Default::default());
         (scenario.disk_latency, scenario.settings.deadline) =
             (40 * MILLI, Duration::from_millis(20));
     };

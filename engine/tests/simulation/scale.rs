@@ -142,8 +142,6 @@ fn simulate(ranks: usize, burst: usize, vary: fn(&mut Scenario)) -> Report {
         *scenario = Scenario {
             nodes: ranks,
             settings: (&plaitfs_config::Config::default().merge).into(),
-            tree: Tree::default(),
-            dated: None,
             geometry: Geometry { segment_len: 4096, max_segments: 64 },
             net_latency: 50 * MICRO,
             disk_latency: 2 * MILLI,
@@ -185,7 +183,8 @@ fn the_owner_handles_no_more_for_ten_times_the_records() {
 #[test]
 fn the_status_shows_the_clock_error_of_every_hop() {
     let chain = simulate(25, 1, |scenario| {
-        (scenario.tree, scenario.net_latency) = (Tree { threshold: 0, fanout: 1 }, 800 * MICRO);
+        (scenario.settings.tree, scenario.net_latency) =
+            (Tree { threshold: 0, fanout: 1 }, 800 * MICRO);
     });
     // No message takes under an eighth of the latency, so no hop's error can be less.
     assert!(chain.clock_error >= 24 * 100 * MICRO, "{chain:?}");

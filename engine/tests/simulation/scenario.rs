@@ -47,9 +47,6 @@ pub struct Scenario {
     pub nodes: usize,
     pub files: usize,
     pub settings: Settings,
-    pub tree: Tree,
-    /// A node whose release is from before the tree.
-    pub dated: Option<usize>,
     pub geometry: Geometry,
     pub net_latency: Time,
     pub disk_latency: Time,
@@ -112,23 +109,24 @@ impl Scenario {
                 kill_all: sometimes(rng, 0.1),
             },
         };
-        let stripe = 32 << rng.u32(0..4);
-        let settings = Settings {
-            interval: Duration::from_millis(rng.u64(10..200)),
-            stripe,
-            aggregators: rng.usize(1..=4),
-            deadline: Duration::from_secs(2),
-            linger: Duration::from_millis(rng.u64(200..5000)),
-            epoch_bytes: stripe * rng.u64(2..12),
-            epoch_records: rng.usize(3..40),
-            block: rng.u64(40..400),
-        };
         // Half of the runs relay, with a tree so narrow that a few ranks make it deep.
         let (nodes, tree) = match rng.bool() {
             true => {
                 (rng.usize(3..=6), Tree { threshold: rng.usize(0..3), fanout: rng.usize(1..=2) })
             }
             false => (rng.usize(2..=4), Tree::default()),
+        };
+        let stripe = 32 << rng.u32(0..4);
+        let settings = Settings {
+            interval: Duration::from_millis(rng.u64(10..200)),
+            stripe,
+            builders: rng.usize(1..=4),
+            deadline: Duration::from_secs(2),
+            linger: Duration::from_millis(rng.u64(200..5000)),
+            epoch_bytes: stripe * rng.u64(2..12),
+            epoch_records: rng.u64(3..40),
+            block: rng.u64(40..400),
+            tree,
         };
         let duration = rng.i64(2 * SECOND..12 * SECOND);
         Self {
@@ -137,8 +135,6 @@ impl Scenario {
             nodes,
             files: rng.usize(1..=2),
             settings,
-            tree,
-            dated: (rng.u8(0..12) == 0).then(|| rng.usize(..nodes)),
             geometry: Geometry {
                 segment_len: 1024 << rng.u32(0..2),
                 max_segments: rng.usize(3..7),

@@ -44,7 +44,7 @@ fn shape(name: &Name) -> String {
 fn crashing(scenario: &mut Scenario) {
     scenario.climate = Climate::Stormy;
     scenario.rates = Rates { crash: 0.0005, kill: 0.003, suspend: 0.003, ..Rates::default() };
-    (scenario.edit, scenario.unlink, scenario.nodes, scenario.dated) = (0.3, 0.0, 3, None);
+    (scenario.edit, scenario.unlink, scenario.nodes) = (0.3, 0.0, 3);
 }
 
 #[test]

@@ -349,8 +349,7 @@ impl World {
             }
         }
         let link = (self.daemons[from].node, self.daemons[to].node);
-        let undecodable = self.scenario.dated == Some(link.1) && message.needs_tree();
-        if undecodable || self.severed.contains(&link) || self.chance(self.rates.lose) {
+        if self.severed.contains(&link) || self.chance(self.rates.lose) {
             return;
         }
         for _ in 0..=u8::from(self.chance(self.rates.double)) {

@@ -33,7 +33,7 @@ fn tell_with(
     let adjust = |scenario: &mut Scenario| {
         (scenario.climate, scenario.rates, scenario.edit) =
             (Climate::Stormy, Rates::default(), 1.0);
-        (scenario.nodes, scenario.tree, scenario.dated) = (3, Tree::default(), None);
+        (scenario.nodes, scenario.settings.tree) = (3, Tree::default());
         scenario.trace = crate::setting("PLAIT_SIM_SEED").is_some();
         vary(scenario);
     };

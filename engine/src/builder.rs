@@ -1,0 +1,221 @@
+//! The builder: collects its shares of an epoch from the journals, stages them, and writes them when told.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures::future::{join, join_all};
+use rustix::io::Errno;
+
+use crate::env::Env;
+use crate::epoch::{Fetched, Layout, Range, Rows, Share, Slice, Source, interleave};
+use crate::format::envelope::Enveloped;
+use crate::format::frame::{Block, Pin};
+use crate::format::index::Entry;
+use crate::format::layout::Name;
+use crate::format::listing::Item;
+use crate::peers::{tree, unexpected};
+use crate::stage::{Filling, Reserved, Zone};
+use crate::store::{Op, Output};
+use crate::wire::{ByTime, Leg, Reply, Request, Ticket};
+use crate::{Error, RankId, Result};
+
+/// Whole blocks' worth of bytes that are written to the main file with one sync.
+const BLOCKS_PER_WRITE: u64 = 4;
+/// An owner's own shares of up to this much are staged with the frame, which saves a sync.
+const MAX_DEFERRED: u64 = 256 << 10;
+/// Bytes that come with their records, which saves a call, make at most one part in this many of a block.
+const PREFETCH_PARTS: u64 = 4;
+
+enum Failure {
+    Silent(RankId),
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+/// One order, while it is being carried out.
+struct Build<'a> {
+    env: &'a Env,
+    owner: RankId,
+    order: &'a ByTime,
+    reserved: Reserved,
+}
+
+/// A source's bytes from a position on, if they came with its records.
+type Prefetched = (Source, u64, Bytes);
+
+pub async fn build(env: &Env, owner: RankId, order: &ByTime) -> Result<Reply> {
+    if env.runtime.is_leaving() && owner != env.me {
+        return Err(Error::new(Errno::AGAIN, "the builder is shutting down"));
+    }
+    let reserved = env.stage.reserve(order.file, order.epoch, order.epoch);
+    let ticket = reserved.ticket;
+    let outcome = Build { env, owner, order, reserved }.stage().await;
+    let ticket = match &outcome {
+        Ok(shares) if shares.iter().any(|share| share.rows.is_some()) => Some(ticket),
+        _ => {
+            env.stage.discard(ticket);
+            None
+        }
+    };
+    if outcome.is_err() {
+        env.stage.shrink().await;
+    }
+    match outcome {
+        Ok(shares) => Ok(Reply::Built { ticket, shares }),
+        Err(Failure::Silent(rank)) => Ok(Reply::Unfetched(rank)),
+        Err(Failure::Other(error)) => Err(error),
+    }
+}
+
+impl Build<'_> {
+    async fn stage(self) -> Result<Vec<Share>, Failure> {
+        let Self { env, order, .. } = self;
+        let (mut shares, mut plans, mut entries) = (Vec::new(), Vec::new(), Vec::new());
+        let fetches = join_all(order.ranges.iter().map(|range| self.fetch(range))).await;
+        for (range, fetch) in order.ranges.iter().zip(fetches) {
+            let ((fetched, sources), sizes) = (fetch?, (order.limits, env.settings.block));
+            let (mut share, batch, layouts) =
+                interleave(range, &fetched, (order.epoch, order.to_wall), sizes);
+            let entry = Bytes::from(Entry::Batch(batch).encode());
+            share.rows = match entry.len() as u64 {
+                _ if layouts.is_empty() => None,
+                len if len <= order.inline => Some(Rows::Inline(entry)),
+                _ => Some(Rows::Staged(entries.push_mut(self.allocate(0, entry).await?).block)),
+            };
+            let sources: Rc<[Prefetched]> = sources.into();
+            plans.extend(layouts.into_iter().map(|layout| (shares.len(), layout, sources.clone())));
+            shares.push(share);
+        }
+
+        let len: u64 = plans.iter().map(|(_, layout, _)| layout.bytes()).sum();
+        let defers = self.owner == env.me && len <= MAX_DEFERRED;
+        let stage_group = async |(group, len): (&[(usize, Layout, Rc<[Prefetched]>)], u64)| {
+            let _memory = env.stage.buffers.acquire(len).await;
+            let mut fillings = Vec::new();
+            let collected = group.iter().map(|(_, layout, sources)| self.collect(layout, sources));
+            for ((_, layout, _), bytes) in group.iter().zip(join_all(collected).await) {
+                fillings.push(self.allocate(layout.offset, bytes?).await?);
+            }
+            let blocks: Vec<Block> = fillings.iter().map(|filling| filling.block).collect();
+            if !defers {
+                env.stage.fill(&std::mem::take(&mut fillings)).await?;
+            }
+            Ok::<_, Failure>((blocks, fillings))
+        };
+        let groups = groups(&plans, |(_, layout, _)| layout.bytes(), env.settings.block);
+        let stage_entries =
+            async { if entries.is_empty() { Ok(()) } else { env.stage.fill(&entries).await } };
+        let (staged, indexed) = join(join_all(groups.map(stage_group)), stage_entries).await;
+        let (blocks, deferred): (Vec<_>, Vec<_>) = staged.into_iter().collect::<Result<_, _>>()?;
+        indexed?;
+        let blocks = blocks.concat();
+        plans
+            .iter()
+            .zip(&blocks)
+            .for_each(|((share, ..), block)| shares[*share].blocks.push(*block));
+        self.reserved.set_share(blocks, deferred.concat());
+        Ok(shares)
+    }
+
+    async fn allocate(&self, offset: u64, bytes: Bytes) -> Result<Filling> {
+        let filling = self.env.stage.allocate(Zone::Data, offset, bytes).await?;
+        self.reserved.keep(&filling.extent);
+        Ok(filling)
+    }
+
+    /// The replies may come through a tree, which leaves the owner out.
+    async fn ask_holders(&self, legs: Vec<Leg>) -> Result<Vec<Reply>, Failure> {
+        let holders: Vec<_> = legs.iter().map(|leg| leg.to).collect();
+        let outcomes = tree::call_all(&self.env.peers, legs, self.owner).await;
+        let reply = |(holder, outcome): (_, Result<tree::Reached>)| match outcome {
+            Ok(reached) => Ok(reached.reply),
+            Err(error) if error.is_silence() => Err(Failure::Silent(holder)),
+            Err(error) => Err(Failure::Other(error)),
+        };
+        holders.into_iter().zip(outcomes).map(reply).collect()
+    }
+
+    async fn fetch(
+        &self,
+        Range { sources, .. }: &Range,
+    ) -> Result<(Vec<Fetched>, Vec<Prefetched>), Failure> {
+        let windows = self.order.ranges.iter().map(|range| range.sources.len() as u64).sum::<u64>();
+        let (key, most) =
+            (self.order.file.key, self.env.settings.block / PREFETCH_PARTS / windows.max(1));
+        let leg = |it: &Source| Leg {
+            to: it.holder,
+            request: Request::Fetch { key, window: it.window, most },
+        };
+        let replies = self.ask_holders(sources.iter().map(leg).collect()).await?;
+        let take = |(source, reply): (&Source, _)| match reply {
+            Reply::Records { host, from, records, bytes } if from >= source.window.from => {
+                Ok((Fetched { host, from, records }, (*source, from, bytes)))
+            }
+            reply => Err(unexpected(&reply).into()),
+        };
+        sources.iter().zip(replies).map(take).collect()
+    }
+
+    /// The bytes of one block.
+    async fn collect(&self, layout: &Layout, sources: &[Prefetched]) -> Result<Bytes, Failure> {
+        let (started, mut legs) = (self.env.runtime.now(), Vec::new());
+        let at_hand = |&Slice { source, from, len }: &Slice| {
+            let (Source { holder, window, .. }, start, bytes) = &sources[source];
+            let range = (from - start) as usize..(from - start) as usize + len as usize;
+            if range.end > bytes.len() {
+                legs.push(Leg {
+                    to: *holder,
+                    request: Request::Read { stream: window.stream, from, len },
+                });
+            }
+            (range.end <= bytes.len()).then(|| Reply::Bytes(bytes.slice(range)))
+        };
+        let at_hand: Vec<_> = layout.slices.iter().map(at_hand).collect();
+        let mut read = self.ask_holders(legs).await?.into_iter();
+        let whole = |(slice, reply): (&Slice, Option<_>)| match reply.or_else(|| read.next()) {
+            Some(Reply::Bytes(bytes)) if bytes.len() == slice.len as usize => Ok(bytes),
+            reply => Err(unexpected(&reply.unwrap_or(Reply::Done))),
+        };
+        let slices = layout.slices.iter().zip(at_hand).map(whole).collect::<Result<Vec<_>>>()?;
+        self.env.report.count(started, |counters, ns| {
+            counters.exchanged_bytes += layout.bytes();
+            counters.exchange_ns += ns;
+        });
+        Ok(layout.assemble(&slices))
+    }
+}
+
+/// Writes a builder's shares, once: when the owner has a reply, good or bad, no write of them can follow.
+pub async fn write(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> {
+    let refusal = |reason| Error::new(Errno::AGAIN, reason);
+    let spent = || refusal("the share is no longer this builder's to write");
+    let (mut blocks, _turn) = env.stage.take_share(ticket).await.ok_or_else(spent)?;
+    blocks.retain(|block| block.offset < len);
+    for (group, len) in groups(&blocks, |it| it.len.into(), BLOCKS_PER_WRITE * env.settings.block) {
+        let _memory = env.stage.buffers.acquire(len).await;
+        let (name, mut extents) = (Name::item(ticket.file.key, Item::Pin(pin)), Vec::new());
+        for block in group {
+            extents.push((block.offset, env.stage.read_own(block).await?));
+        }
+        if let Output::Occupied = env.stage.write(ticket, Op::Append { name, extents }).await? {
+            return Err(refusal("bytes from outside are in the share's place"));
+        }
+    }
+    Ok(())
+}
+
+/// Splits `items` into runs of at most `limit` bytes, or of one item, and gives each with its bytes.
+fn groups<T>(mut items: &[T], len: fn(&T) -> u64, limit: u64) -> impl Iterator<Item = (&[T], u64)> {
+    std::iter::from_fn(move || {
+        let (mut count, mut sum) = (1, len(items.first()?));
+        while let Some(more) = items.get(count).map(len).filter(|more| sum + more <= limit) {
+            (count, sum) = (count + 1, sum + more);
+        }
+        Some((items.split_off(..count)?, sum))
+    })
+}

@@ -1,0 +1,17 @@
+//! The decisions that make an epoch, as pure functions: no operation, message or clock is used here.
+
+mod check;
+mod divide;
+mod interleave;
+mod proposed;
+mod recovery;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+pub use self::check::check;
+pub use self::divide::{Division, Range, Source, Window, divide};
+pub use self::interleave::{Fetched, Layout, Slice, interleave};
+pub use self::proposed::{Heard, Progress, Proposed, Rows, Share};
+pub use self::recovery::{Step, Writers, recover};
+pub use self::summary::{Input, Limits, Standing, Summary, digest};

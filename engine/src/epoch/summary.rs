@@ -1,0 +1,77 @@
+//! All that an owner learns of a stream. It never sees a record.
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Estimate;
+use crate::journal::RecordInfo;
+use crate::{RankId, Stamp, StreamId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub bytes: u64,
+    pub records: u64,
+}
+
+/// A stream's answer to a cut.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub stream: StreamId,
+    pub standing: Standing,
+    /// Where the digests start. What lies between the mark and here is never to be merged.
+    pub from: u64,
+    pub digests: Vec<Digest>,
+    /// The stamp of the first record that is before the cut, and yet in no digest.
+    pub more: Option<Stamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    Open,
+    /// No handle is open.
+    Idle,
+    /// The stream has ended, and is merged.
+    Closed,
+}
+
+/// Records that lie end to end in their stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    pub records: u64,
+    pub bytes: u64,
+    pub first: Stamp,
+    pub last: Stamp,
+}
+
+/// Each digest ends with the record that takes it to `grain` bytes.
+pub fn digest(records: &[RecordInfo], grain: u64) -> Vec<Digest> {
+    let mut digests: Vec<Digest> = Vec::new();
+    for &RecordInfo { stamp, len, .. } in records {
+        match digests.last_mut().filter(|open| open.bytes < grain) {
+            Some(open) => {
+                (open.records, open.bytes, open.last) = (open.records + 1, open.bytes + len, stamp)
+            }
+            None => digests.push(Digest { records: 1, bytes: len, first: stamp, last: stamp }),
+        }
+    }
+    digests
+}
+
+/// A summary, with what the owner knows of where it came from.
+#[derive(Clone, Debug)]
+pub struct Input {
+    /// A position in the proposed state's members.
+    pub member: usize,
+    pub holder: RankId,
+    pub clock: Estimate,
+    /// The cut's time, on the holder's clock.
+    pub until: Stamp,
+    /// Records from before this time, on the owner's clock, are late.
+    pub late_before: Stamp,
+    pub summary: Summary,
+}
+
+impl Input {
+    pub fn bytes(&self) -> u64 {
+        self.summary.digests.iter().map(|digest| digest.bytes).sum()
+    }
+}

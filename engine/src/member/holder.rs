@@ -1,0 +1,174 @@
+//! A holder's side of an epoch: answers cuts and builders from the journal, and sets aside the records that
+//! can no longer join their file.
+
+use bytes::Bytes;
+use rustix::io::Errno;
+
+use super::table::{Member, Members, Status};
+use crate::env::Env;
+use crate::epoch::{Limits, Standing, Summary, Window, digest};
+use crate::format::frame::Moment;
+use crate::format::layout::Name;
+use crate::peers::Wait;
+use crate::settings::MAX_BLOCK;
+use crate::store::Op;
+use crate::wire::{Cut, Marked, Notice, Reply};
+use crate::{Error, FileKey, Result, Stamp, StreamId};
+
+/// A stream that cannot be summed up now is left out, like that of a rank that did not answer.
+pub async fn answer_cut(env: &Env, members: &Members, cut: &Cut) -> Vec<Summary> {
+    let mut summaries = Vec::new();
+    for marked in &cut.streams {
+        match sum_up(env, members, cut, marked).await {
+            Ok(summary) => summaries.extend(summary),
+            Err(error) => env.report.error(&error),
+        }
+    }
+    summaries
+}
+
+async fn sum_up(
+    env: &Env,
+    members: &Members,
+    &Cut { file, until, terms, .. }: &Cut,
+    &Marked { stream, mark, voided }: &Marked,
+) -> Result<Option<Summary>> {
+    let closed =
+        Summary { stream, standing: Standing::Closed, from: mark, digests: Vec::new(), more: None };
+    let is_live =
+        |member: &Member| member.file() == file && !matches!(member.status(), Status::Gone { .. });
+    let Some(member) = members.get(file.key, stream).filter(|it| is_live(it)) else {
+        return Ok(Some(closed));
+    };
+    member.state.with(|state| (state.cuts, state.crowded) = (state.cuts + 1, terms.crowd));
+    if terms.hurry && env.journal.retire(stream) {
+        member.changed.raise();
+        return Ok(Some(closed));
+    }
+    let from = match voided {
+        // Only one cut waits for that, since this rank's view of the backing may hang.
+        Some(_) if member.saving.is_taken() => return Ok(None),
+        Some(moment) => void(env, &member, mark, moment).await?,
+        None => mark,
+    };
+    // Held bytes are stamped with this, and later records can have no earlier stamp.
+    let until = if terms.seal_held { until.min(env.runtime.now()) } else { until };
+    let Some(to) = env.journal.cut(stream, mark, until, terms.seal_held) else {
+        return Ok(Some(closed));
+    };
+    let in_use = env.journal.backlog(stream).is_some_and(|backlog| backlog.in_use);
+    let standing = if in_use { Standing::Open } else { Standing::Idle };
+    let Some(Limits { bytes, records }) = terms.limits else {
+        return Ok(Some(Summary { standing, from: from.max(to), ..closed }));
+    };
+    let run = env.journal.describe(stream, from, to, records as usize, bytes);
+    Ok(Some(Summary {
+        stream,
+        standing,
+        from: run.from,
+        digests: digest(&run.records, terms.grain),
+        more: run.more,
+    }))
+}
+
+pub fn fetch(
+    env: &Env,
+    members: &Members,
+    key: FileKey,
+    window: Window,
+    most: u64,
+) -> Result<Reply> {
+    let gone = || Error::new(Errno::AGAIN, "the records were merged meanwhile");
+    let Window { stream, from, to, after, until } = window;
+    let host = members.get(key, stream).ok_or_else(gone)?.info.host.name.clone();
+    let position = |time| Some(env.journal.cut(stream, from, time, false)?.min(to).max(from));
+    let from = after.map_or(Some(from), position).ok_or_else(gone)?;
+    let len = position(until).ok_or_else(gone)?.saturating_sub(from);
+    let records = env.journal.describe(stream, from, from + len, usize::MAX, u64::MAX).records;
+    if records.iter().map(|record| record.len).sum::<u64>() != len {
+        return Err(gone());
+    }
+    let bytes = if len <= most { read(env, stream, from, len)? } else { Bytes::new() };
+    Ok(Reply::Records { host, from, records, bytes })
+}
+
+pub fn read(env: &Env, stream: StreamId, from: u64, len: u64) -> Result<Bytes> {
+    if len > MAX_BLOCK {
+        return Err(Error::new(Errno::PROTO, "a rank asked for more than a block"));
+    }
+    Ok(env.journal.read(stream, from, len as usize)?.into())
+}
+
+pub fn take_unwritten(env: &Env, Notice { file, streams, .. }: &Notice) {
+    for marked in streams.iter().filter(|marked| marked.stream.rank == env.me) {
+        let len = env
+            .journal
+            .backlog(marked.stream)
+            .map_or(0, |it| marked.mark.saturating_sub(it.merged));
+        if len > 0 {
+            let (name, what) =
+                (env.report.name_of(file.key), "was truncated from outside during a merge");
+            env.journal.losses.note(
+                file.key,
+                len,
+                format!("{name} {what}; {len} bytes are in .plait/lost+found"),
+            );
+        }
+    }
+}
+
+/// Saves the records from before a truncation that this rank missed, and gives the position after them.
+async fn void(env: &Env, member: &Member, mark: u64, moment: Moment) -> Result<u64> {
+    let (_alone, stream) = (member.saving.acquire(1).await, member.info.id);
+    if let Some((_, saved)) = member.state.get().saved.filter(|(of, _)| *of == moment) {
+        return Ok(saved.max(mark));
+    }
+    // If the moment cannot be placed on this clock, any record so far may be older than it.
+    let heard = env.runtime.now();
+    let until = if stream.rank != env.me {
+        Stamp::MAX
+    } else {
+        let clock = env.peers.calibrate(moment.clock, Wait::Full).await;
+        clock.map_or(heard, |clock| clock.skew().to_ours(moment.stamp))
+    };
+    let to = env.journal.cut(stream, mark, until, false).unwrap_or(mark).max(mark);
+    save(env, member, mark, to, "was truncated").await?;
+    member.state.with(|state| state.saved = Some((moment, to)));
+    Ok(to)
+}
+
+/// Empties a stream that its file no longer has.
+pub(super) async fn set_aside(env: &Env, member: &Member, discard: bool) -> Result<()> {
+    let _alone = member.saving.acquire(1).await;
+    if !discard {
+        save(env, member, 0, u64::MAX, "was removed, or its state or journal is damaged,").await?;
+    }
+    env.journal.release(member.info.id, u64::MAX);
+    Ok(())
+}
+
+/// Copies records to `lost+found`. Doing it again writes the same bytes to the same names.
+async fn save(
+    env: &Env,
+    Member { info, .. }: &Member,
+    from: u64,
+    to: u64,
+    what_happened: &str,
+) -> Result<()> {
+    for span in env.journal.spans(info.id, from, to) {
+        let detail = format_args!("{:.16}.{}.{}", info.id.rank, info.id.serial, span.start);
+        let (name, len) = (Name::lost(&info.path, detail), span.end - span.start);
+        for at in span.clone().step_by(MAX_BLOCK as usize) {
+            let len = MAX_BLOCK.min(span.end - at);
+            let _memory = env.stage.buffers.acquire(len).await;
+            let extents = vec![(at - span.start, read(env, info.id, at, len)?)];
+            env.disk.run(Op::Write { name: name.clone(), create: true, extents }).await?;
+        }
+        env.disk.run(Op::SyncName(name.clone())).await?;
+        let message = env.report.set_aside(&info.path, what_happened, &name, len);
+        if info.id.rank == env.me {
+            env.journal.losses.note(info.key, len, message);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Truncations and positional writes, as epochs of their own. `editor.rs` has the asker's side.
+
+use bytes::Bytes;
+
+use super::committer::Committer;
+use super::main_file::MainFile;
+use super::phases::{Halt, Staged, Tip};
+use super::preparer::Preparer;
+use super::requests::{Query, Requests};
+use crate::env::Env;
+use crate::epoch::{Proposed, Rows};
+use crate::format::frame::{EditId, Moment, Work};
+use crate::format::index::Entry;
+use crate::runtime::Shared;
+use crate::stage::Zone;
+use crate::wire::{Answer, Binding, Edit, Reply, Request, Terms};
+use crate::{RankId, Result};
+
+/// Half of a stage log's reserve.
+const MAX_CARRIED: u64 = 128 << 10;
+
+/// The last inode whose name had to be looked for, and that name. If looking takes long, other ranks go
+/// on with the file, and the next attempt need not look again.
+pub type Found = Shared<Option<(u64, Vec<u8>)>>;
+
+/// Gives None if the request was refused. The epoch may only move the file, and leave the edit to the next.
+pub async fn stage(
+    (env, found): (&Env, &Found),
+    (preparer, committer, requests): (&Preparer, &mut Committer, &mut Requests),
+    mut proposed: Proposed,
+    (asker, id, edit): (RankId, EditId, Edit),
+) -> Result<Option<Staged>, Halt> {
+    let (file, state) = (committer.tip().file, &proposed.state);
+    let listed = state.unconfirmed.iter().any(|writer| writer.rank == asker);
+    let binding = Binding {
+        file,
+        epoch: state.epoch,
+        id,
+        inode: state.inode,
+        listed,
+        edits: state.edits.clone(),
+    };
+    carry_index(env, committer.tip(), &mut proposed).await?;
+    let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposed.state.len);
+    let limits = (!drops_pending).then_some(crate::epoch::Limits { bytes: 0, records: 0 });
+    let terms = Terms { limits, seal_held: drops_pending, ..Terms::default() };
+    let inputs = preparer.cut(&mut proposed, requests.begin_cut(file), terms).await;
+    let (at, removed) = (proposed.progress.complete_to, proposed.progress.removed);
+    if !drops_pending {
+        // Records that the cut neither merges nor drops are still due to those who wait.
+        proposed.progress = Default::default();
+    }
+    let mut refuse = |answer| {
+        requests.answer(|query: &Query| query.edit() == Some(id), answer);
+        Ok(None)
+    };
+
+    let (state, main) = (&mut proposed.state, MainFile::new(env, file));
+    let must_move = !state.unconfirmed.is_empty() && !matches!(edit, Edit::Overwritten { .. });
+    if must_move && !removed {
+        let hint = found.get().filter(|(inode, _)| *inode == state.inode).map(|(_, path)| path);
+        if let Err(error) = main.update_path(state, hint).await {
+            return refuse(Err(error));
+        }
+        found.with(|found| *found = Some((state.inode, state.path.clone())));
+    }
+    if must_move && let Edit::Overwrite { .. } = edit {
+        proposed.work = committer.prepare_move(state).await?;
+        return Ok(Some(proposed.into()));
+    }
+    // After the cut, so that an edit whose call has failed drops nothing that was appended since.
+    match env.peers.call(asker, Request::Bind(binding)).await {
+        Ok(Reply::Bound(true)) => {}
+        Ok(_) => return refuse(Ok(Answer::Gone)),
+        Err(_) => return refuse(Ok(Answer::NotOwner)),
+    }
+    match edit {
+        Edit::Extend(len) if len <= state.len => {}
+        Edit::Truncate(len) | Edit::Extend(len) => {
+            state.len = len;
+            proposed.work =
+                if must_move { committer.prepare_move(state).await? } else { Work::Truncate };
+            if drops_pending {
+                proposed.truncate(len);
+                // On the member's own clock, where that is known.
+                proposed.void_absent(&inputs, |holder| match env.peers.clock(holder) {
+                    Some(clock) => Moment { clock: holder, stamp: clock.to_theirs(at).1 },
+                    None => Moment { clock: env.me, stamp: at },
+                });
+            }
+        }
+        Edit::Overwrite { offset, bytes } => {
+            let (len, reserved) =
+                (bytes.len() as u64, env.stage.reserve(file, state.epoch, state.epoch));
+            let filling = env.stage.allocate(Zone::Data, offset, bytes).await?;
+            reserved.keep(&filling.extent);
+            (state.len, proposed.work) =
+                (state.len.max(offset + len), Work::Overwrite(filling.block));
+            env.stage.fill(&[filling]).await.inspect_err(|_| env.stage.discard(reserved.ticket))?;
+            proposed.index(&Entry::Overwrite { offset, len });
+        }
+        Edit::Overwritten { offset, len } => proposed.index(&Entry::Overwrite { offset, len }),
+    }
+    proposed.state.remember(id);
+    Ok(Some(Staged { editor: Some((asker, id)), ..proposed.into() }))
+}
+
+/// Takes over the index entries of an unfinished append that a truncation overtakes. They keep their
+/// place, since the append's writer may yet write them. Too many for the reserve leave a gap.
+async fn carry_index(
+    env: &Env,
+    Tip { head, frame, .. }: &Tip,
+    proposed: &mut Proposed,
+) -> Result<()> {
+    let len: u64 = frame.entries().map(|block| u64::from(block.len)).sum();
+    if len == 0 || len > MAX_CARRIED || head.is_finished() {
+        return Ok(());
+    }
+    let mut carried = Vec::new();
+    for block in frame.entries() {
+        match env.stage.read(&block).await {
+            // Its extent is used again only once the entry is written.
+            Err(error) if error.is_damage() => return Ok(()),
+            bytes => carried.extend_from_slice(&bytes?),
+        }
+    }
+    proposed.state.index_len -= len;
+    proposed.add_rows(Rows::Inline(Bytes::from(carried)));
+    Ok(())
+}

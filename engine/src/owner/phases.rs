@@ -1,0 +1,250 @@
+//! The phases of an epoch, as types. Only `Staged` can be withdrawn, and only `Durable` can write.
+
+use bytes::Bytes;
+use futures::future::{join, join_all};
+
+use super::main_file::MainFile;
+use crate::backing::is_foreign;
+use crate::env::Env;
+use crate::epoch::{Proposed, Writers};
+use crate::format::frame::{Block, EditId, Frame, State, Work};
+use crate::format::layout::Name;
+use crate::format::listing::{Head, Item};
+use crate::store::{Op, Output};
+use crate::wire::{Request, Ticket};
+use crate::{Error, File, RankId, Result};
+
+/// Why an epoch ended early.
+#[derive(Debug)]
+pub enum Halt {
+    /// The head is no longer the one that this rank knew.
+    Deposed,
+    /// Nothing was decided, and another attempt may fare better.
+    Retry(Error),
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// The last epoch that is known to have been decided.
+pub struct Tip {
+    pub file: File,
+    pub head: Head,
+    pub frame: Frame,
+}
+
+impl Tip {
+    pub async fn sync(&self, env: &Env) -> Result<()> {
+        env.disk.run(Op::SyncName(Name::item(self.file.key, Item::Head(self.head)))).await
+    }
+}
+
+/// All but the frame and the owner's own rows is in stage logs.
+pub struct Staged {
+    pub proposed: Proposed,
+    pub builders: Vec<(RankId, Ticket)>,
+    /// The rank whose edit is bound to this epoch.
+    pub editor: Option<(RankId, EditId)>,
+}
+
+impl From<Proposed> for Staged {
+    fn from(proposed: Proposed) -> Self {
+        Self { proposed, builders: Vec::new(), editor: None }
+    }
+}
+
+impl Staged {
+    /// Tells the builders that their shares will never be decided.
+    pub fn withdraw(self, env: &Env) {
+        for (rank, ticket) in self.builders {
+            env.peers.tell(rank, Request::Discard(ticket));
+        }
+    }
+}
+
+/// The head names the epoch, but a crash could still undo that. So no byte of it may reach the main file.
+#[derive(Default)]
+pub struct Decided {
+    /// What each of the frame's other writers is to be told.
+    pub calls: Vec<(RankId, Request)>,
+    /// The frame's writers that may still be writing, or yet start to.
+    pub unconfirmed: Vec<RankId>,
+}
+
+impl Decided {
+    pub async fn sync(&mut self, env: &Env, tip: &Tip) -> Result<Durable> {
+        tip.sync(env).await?;
+        env.stage.superseded(tip.file, tip.head.epoch);
+        Ok(Durable(std::mem::take(self)))
+    }
+}
+
+pub struct Durable(Decided);
+
+/// A file in `lost+found`, with the offset and checksum of what was last added to it.
+pub struct Saved {
+    name: Name,
+    len: u64,
+    last: (u64, u32),
+}
+
+impl Durable {
+    pub fn unconfirmed(&self) -> &[RankId] {
+        &self.0.unconfirmed
+    }
+
+    /// With `entitled`, this rank decided the epoch and has not been fenced from it.
+    pub fn writers(&self, entitled: bool) -> Writers {
+        match (&self.0.calls[..], self.unconfirmed()) {
+            ([_, ..], _) => Writers::Untold,
+            ([], []) if entitled => Writers::Alone,
+            _ => Writers::Others,
+        }
+    }
+
+    /// Says whether each of the other writers has done its part. Any reply confirms that it has stopped.
+    pub async fn tell(&mut self, env: &Env) -> bool {
+        let call = async |(rank, request)| (rank, env.peers.call(rank, request).await);
+        let replies = join_all(std::mem::take(&mut self.0.calls).into_iter().map(call)).await;
+        let silent =
+            replies.iter().filter(|(_, reply)| reply.as_ref().is_err_and(Error::is_silence));
+        self.0.unconfirmed = silent.map(|(rank, _)| *rank).collect();
+        replies.iter().all(|(_, reply)| reply.is_ok())
+    }
+
+    /// Has the builders write an append, and says whether that finished it.
+    pub async fn delegate(&mut self, env: &Env, tip: &Tip) -> Result<bool> {
+        let (written, indexed) = join(self.tell(env), write_index(env, tip, true)).await;
+        if written { indexed.map(|()| true) } else { Ok(false) }
+    }
+
+    /// Does all of the work, by the leave of `ticket`. Says whether its records went to `lost+found`.
+    pub async fn write(
+        &self,
+        env: &Env,
+        tip: &Tip,
+        ticket: Ticket,
+        outside: &mut Option<Saved>,
+    ) -> Result<bool> {
+        let (main, state) = (MainFile::new(env, tip.file), &tip.frame.state);
+        let mut unwritten = false;
+        match &tip.frame.work {
+            Work::None => {}
+            Work::Append(blocks) | Work::AppendRanges { blocks, .. } => {
+                unwritten = write_blocks(env, (ticket, state), blocks, Some(outside)).await?
+            }
+            Work::Overwrite(block) => {
+                _ = write_blocks(env, (ticket, state), &[*block], None).await?
+            }
+            Work::Truncate => {
+                env.stage
+                    .write(ticket, Op::SetLen { name: main.name(state)?, len: state.len })
+                    .await?;
+            }
+            Work::Move { old } => main.finish_move(state, *old).await?,
+        }
+        write_index(env, tip, false).await.map(|()| unwritten)
+    }
+}
+
+/// For an append, bytes that someone else has put in a block's place are first added to `outside`. If the
+/// file no longer reaches the first block, they all go to `lost+found` instead, and this says so.
+async fn write_blocks(
+    env: &Env,
+    (ticket, state): (Ticket, &State),
+    blocks: &[Block],
+    mut outside: Option<&mut Option<Saved>>,
+) -> Result<bool> {
+    let main = MainFile::new(env, ticket.file);
+    let (name, size) = (main.name(state)?, main.stat(state).await?.size);
+    let cut_short = outside.is_some() && blocks.first().is_some_and(|block| size < block.offset);
+    let mut unwritten = None;
+    for block in blocks {
+        let _memory = env.stage.buffers.acquire(2 * u64::from(block.len)).await;
+        let mut found = main.read(state, block).await?;
+        // Matching bytes are written all the same: after a failed sync they may be in a cache only.
+        let bytes =
+            if block.matches(&found) { found.clone() } else { env.stage.read(block).await? };
+        if cut_short {
+            let kind = ("unwritten", "was truncated from outside");
+            save(env, (state, block), kind, bytes, &mut unwritten).await?;
+            continue;
+        }
+        let extents = vec![(block.offset, bytes.clone())];
+        if let Some(outside) = &mut outside {
+            // While the file ends before the block does, more may come from outside.
+            if found.len() < bytes.len() {
+                let append = Op::Append { name: name.clone(), extents: extents.clone() };
+                if let Output::Done = env.stage.write(ticket, append).await? {
+                    continue;
+                }
+                found = main.read(state, block).await?;
+            }
+            if is_foreign(&found, &bytes) {
+                let kind = ("outside", "was written to from outside");
+                save(env, (state, block), kind, without_room(found, &bytes), outside).await?;
+            }
+        }
+        env.stage.write(ticket, Op::Write { name: name.clone(), create: false, extents }).await?;
+    }
+    Ok(cut_short)
+}
+
+/// Adds bytes that were in a block's place, or bound for it, to the file `saved` or else to a new one.
+async fn save(
+    env: &Env,
+    (state, block): (&State, &Block),
+    (kind, what_happened): (&str, &str),
+    bytes: Bytes,
+    saved: &mut Option<Saved>,
+) -> Result<()> {
+    let (last, len) = ((block.offset, crc32fast::hash(&bytes)), bytes.len() as u64);
+    if saved.as_ref().is_some_and(|saved| saved.last == last) {
+        return Ok(());
+    }
+    let detail = format_args!("{:.16}.{kind}.{}.{:08x}.{:.8}", state.id, last.0, last.1, env.me);
+    let (name, at) =
+        saved.take().map_or((Name::lost(&state.path, detail), 0), |it| (it.name, it.len));
+    env.disk
+        .run(Op::Write { name: name.clone(), create: true, extents: vec![(at, bytes)] })
+        .await?;
+    env.disk.run(Op::SyncName(name.clone())).await?;
+    env.report.set_aside(&state.path, what_happened, &name, len);
+    *saved = Some(Saved { name, len: at + len, last });
+    Ok(())
+}
+
+/// What was found in a block's place, less the room that was made for it: zeros, and perhaps its last byte.
+fn without_room(found: Bytes, ours: &[u8]) -> Bytes {
+    let marked = found.len() == ours.len() && found.ends_with(&[0, ours[ours.len() - 1]]);
+    let rest = &found[..found.len() - usize::from(marked)];
+    found.slice(..rest.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1))
+}
+
+/// Entries are written in turn, so that a reader of the index sees no gap. With `by_builders`, the rank
+/// that staged each is asked first.
+async fn write_index(
+    env: &Env,
+    &Tip { file, head, ref frame }: &Tip,
+    by_builders: bool,
+) -> Result<()> {
+    for entry in frame.entries() {
+        let request = Request::WriteEntry(file, head, entry);
+        if by_builders
+            && entry.stager != env.me
+            && env.peers.call(entry.stager, request).await.is_ok()
+        {
+            continue;
+        }
+        match env.stage.write_entry(file, head, entry).await {
+            // Its extent is used again only once the entry is written. At worst the index has a gap.
+            Err(error) if error.is_damage() => {}
+            written => written?,
+        }
+    }
+    Ok(())
+}

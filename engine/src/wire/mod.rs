@@ -1,0 +1,367 @@
+//! What ranks say to each other. No message holds a path, and every request may safely be repeated.
+
+pub mod rounds;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use self::rounds::{Part, Placing};
+use crate::clock::Estimate;
+use crate::epoch::{Limits, Range, Share, Summary, Window};
+use crate::format::frame::{Block, EditId, Member, Moment, Pin};
+use crate::format::listing::Head;
+use crate::journal::RecordInfo;
+use crate::{Epoch, Error, File, FileKey, RankId, Result, Stamp, StreamId};
+
+/// Ranks of different versions do not talk. Each names its own in its card.
+pub const WIRE_VERSION: u16 = 2;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Message(Versioned);
+
+/// The first byte of a message is its variant, so neither version can take the other's for its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Versioned {
+    V1(Undecodable),
+    V2(u64, Body),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Undecodable {}
+
+impl Message {
+    pub(crate) fn new(call: u64, body: Body) -> Self {
+        Self(Versioned::V2(call, body))
+    }
+
+    pub(crate) fn open(self) -> (u64, Body) {
+        let Versioned::V2(call, body) = self.0;
+        (call, body)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Body {
+    Request(Request),
+    /// Stamped by the rank that replies, so that every call measures its clock.
+    Reply {
+        stamp: Stamp,
+        reply: Result<Reply>,
+    },
+    /// Asks after a call that has had no reply. The answer is `Working`, `Stalled` or `Unknown`.
+    Poll,
+    Working,
+    Unknown,
+    /// As `Working`, from a rank with an operation on the backing that is overdue by this much.
+    Stalled(Duration),
+    /// The sender's view of the backing has failed it. The call's reply comes as usual.
+    Failing(Error),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    Ping,
+    /// From `root`, through any relays before this one: serve your own legs, and pass the others on.
+    Relay {
+        root: RankId,
+        depth: u32,
+        legs: Vec<Leg>,
+    },
+    /// To an owner.
+    Job(File, Job),
+    /// From a member to its relay: ask the owner this.
+    Petition(File, Ask),
+
+    /// From an owner to its members.
+    Cut(Cut),
+    Notice(Notice),
+    /// The epoch's records have gone to `lost+found`, since the file was truncated from outside.
+    Unwritten(Notice),
+    /// The file's state was removed. With `discard`, so was the file, and nobody has it open.
+    Gone {
+        file: File,
+        discard: bool,
+    },
+
+    /// From an owner to a builder: stage shares.
+    Build(Box<Order>),
+    /// Write those that lie before `len`, which is where the decided epoch ends.
+    Write {
+        ticket: Ticket,
+        pin: Pin,
+        len: u64,
+    },
+    WriteEntry(File, Head, Block),
+    Discard(Ticket),
+
+    /// From a builder to the holder of a stream. The bytes come too, if there are at most `most`.
+    Fetch {
+        key: FileKey,
+        window: Window,
+        most: u64,
+    },
+    Read {
+        stream: StreamId,
+        from: u64,
+        len: u32,
+    },
+
+    /// From an owner to the rank that wants an edit: may this epoch make it?
+    Bind(Binding),
+    /// That epoch is on stable storage.
+    Made(File, EditId),
+
+    Round(rounds::Call),
+    /// From a collective reader to the rank that reads the stripe for all.
+    Stripe {
+        edition: Edition,
+        number: u64,
+    },
+}
+
+impl Request {
+    /// The file that it is about, where it names one.
+    pub fn file(&self) -> Option<FileKey> {
+        Some(match self {
+            Self::Job(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
+            Self::Gone { file, .. } | Self::Made(file, _) | Self::Cut(Cut { file, .. }) => file.key,
+            Self::Notice(notice) | Self::Unwritten(notice) => notice.file.key,
+            Self::Write { ticket, .. } | Self::Discard(ticket) => ticket.file.key,
+            Self::Build(order) => match **order {
+                Order::ByTime(ByTime { file, .. })
+                | Order::Part { placing: Placing { file, .. }, .. } => file.key,
+            },
+            Self::Bind(binding) => binding.file.key,
+            Self::Fetch { key, .. } => *key,
+            Self::Relay { legs, .. } => return legs.first()?.request.file(),
+            Self::Stripe { edition, .. } => FileKey(edition.inode),
+            Self::Ping | Self::Read { .. } | Self::Round(_) => return None,
+        })
+    }
+
+    /// The times that each relay must put on the next one's clock.
+    pub fn times(&mut self) -> Vec<&mut Stamp> {
+        match self {
+            Self::Cut(cut) => vec![&mut cut.until],
+            Self::Relay { legs, .. } => {
+                legs.iter_mut().flat_map(|leg| leg.request.times()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// Lacks the legs of ranks that were not reached.
+    Relayed(Vec<Relayed>),
+    Answer(Answer),
+    /// The epoch that met a petition, if one did.
+    Granted(Option<Epoch>),
+    /// `until` is the cut's time as it arrived. `quiet` answers the fence.
+    Cut {
+        until: Stamp,
+        streams: Vec<Summary>,
+        quiet: bool,
+    },
+    /// A share for each range of the order. There is no ticket if they are all empty.
+    Built {
+        ticket: Option<Ticket>,
+        shares: Vec<Share>,
+    },
+    /// The builder could not reach this holder.
+    Unfetched(RankId),
+    /// The records of a window, which start at position `from`.
+    Records {
+        host: String,
+        from: u64,
+        records: Vec<RecordInfo>,
+        bytes: Bytes,
+    },
+    Bytes(Bytes),
+    Bound(bool),
+    Verdict(rounds::Verdict),
+}
+
+/// One of the calls that are relayed together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leg {
+    pub to: RankId,
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relayed {
+    /// A position in the request's legs.
+    pub leg: u32,
+    /// With the replying rank's clock, as the relay knows it.
+    pub outcome: Result<(Estimate, Reply)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Job {
+    Ask(Ask),
+    Edit(EditId, Edit),
+    /// Append an ordered round, whose parts are in task order.
+    Round(EditId, Vec<Part>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Ask {
+    /// Register a new stream, or make the asker the holder of a recovered one.
+    Join(StreamId),
+    /// Run an epoch: at once if `urgent`, or else when the interval is up.
+    Merge { urgent: bool },
+    /// Merge all that reachable ranks have taken so far.
+    Barrier(Purpose),
+    /// The file has a reader.
+    Watch,
+    /// Finish an epoch numbered at least this, and drop the ranks whose cards are gone.
+    Settle(Epoch),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Purpose {
+    Sync,
+    Read,
+    /// Held bytes are merged too, and ranks that have closed the file leave it.
+    Edit,
+    /// As `Read`, and ranks that have closed the file leave it.
+    Dismiss,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Edit {
+    Truncate(u64),
+    /// Lengthens the file to this, unless appends have made it longer already.
+    Extend(u64),
+    /// At most `MAX_BLOCK` bytes.
+    Overwrite {
+        offset: u64,
+        bytes: Bytes,
+    },
+    /// Tells the index of bytes that were overwritten directly, while the file was not active.
+    Overwritten {
+        offset: u64,
+        len: u64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Done(Notice),
+    /// Read the head again.
+    NotOwner,
+    /// The file was removed, or has no place for the request.
+    Gone,
+    /// No other owner would do better.
+    Refused(Error),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cut {
+    pub file: File,
+    /// On the member's clock.
+    pub until: Stamp,
+    pub streams: Vec<Marked>,
+    pub terms: Terms,
+    /// Start no more writes for this epoch or an earlier one.
+    pub fence: Option<Epoch>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Terms {
+    /// The most to sum up for a stream. With none, the owner means to drop the records.
+    pub limits: Option<Limits>,
+    /// A digest ends with the record that takes it to this many bytes.
+    pub grain: u64,
+    pub seal_held: bool,
+    /// Streams that are merged and have no handle end now.
+    pub hurry: bool,
+    pub crowd: bool,
+}
+
+/// What a holder needs to know of a [`Member`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Marked {
+    pub stream: StreamId,
+    pub mark: u64,
+    pub voided: Option<Moment>,
+}
+
+impl From<&Member> for Marked {
+    fn from(&Member { stream, mark, voided, .. }: &Member) -> Self {
+        Self { stream, mark, voided }
+    }
+}
+
+/// An epoch is finished. Lists the streams that the receiver holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Notice {
+    pub file: File,
+    pub epoch: Epoch,
+    pub owner: Option<RankId>,
+    pub len: u64,
+    /// The file has readers, or several writers.
+    pub shared: bool,
+    pub streams: Vec<Marked>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    ByTime(ByTime),
+    /// Bind this offer, and make its part a share at `offset`, with this wall time.
+    Part {
+        offer: u64,
+        placing: Placing,
+        offset: u64,
+        time: i64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ByTime {
+    pub file: File,
+    pub epoch: Epoch,
+    /// What turns the owner's stamps into wall time.
+    pub to_wall: i64,
+    /// For each range.
+    pub limits: Limits,
+    /// An index entry of up to this length goes to the owner, to be staged with the frame.
+    pub inline: u64,
+    pub ranges: Vec<Range>,
+}
+
+/// Names what a builder has staged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket {
+    pub file: File,
+    pub serial: u64,
+}
+
+/// An epoch that is about to make an edit, with what the state before it shows of earlier attempts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binding {
+    pub file: File,
+    pub epoch: Epoch,
+    pub id: EditId,
+    pub inode: u64,
+    /// Whether the rank that wants the edit is an unconfirmed writer.
+    pub listed: bool,
+    pub edits: Vec<EditId>,
+}
+
+/// Whatever differs once a file has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Edition {
+    pub inode: u64,
+    /// As far as a mount shows it.
+    pub len: u64,
+    /// The time of the inode's last change, in seconds and nanoseconds.
+    pub changed: (i64, u32),
+    /// The head's epoch and whether that is finished, if the file has state.
+    pub epoch: Option<(Epoch, bool)>,
+}

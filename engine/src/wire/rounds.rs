@@ -1,0 +1,93 @@
+//! What ranks say to each other about ordered rounds.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::format::frame::EditId;
+use crate::pointer::Pointer;
+use crate::{Epoch, Error, File, RankId};
+
+/// A task's place in a round.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub group: String,
+    pub task: u32,
+    pub tasks: u32,
+}
+
+/// What a task asks of the shared pointer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Want {
+    pub bytes: u64,
+    /// The pointer's, from before the task looked at the file's length.
+    pub era: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// To a coordinator, which answers after `wait` at the latest. It is repeated until there is a verdict.
+    Offer { offer: Offer, wait: Duration, state: OfferState },
+    /// To a coordinator: forget this offer.
+    Leave(u64),
+    /// From a coordinator: fails unless this offer still stands.
+    Stands(u64),
+    /// From the coordinator of a read, before it moves the pointer: bind this offer.
+    Promise { offer: u64, round: u64 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    /// Its rank never uses the number again, not even for the same part.
+    pub number: u64,
+    pub seat: Seat,
+    pub content: Content,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OfferState {
+    Waiting,
+    /// The task's time is up after this wait: if the round is not complete by then, it fails.
+    Last,
+    /// The offer is bound, so it must not join another round.
+    Bound,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Content {
+    Write { file: File, len: u64, blocks: u32 },
+    Read { pointer: Pointer, want: Option<Want>, len: u64 },
+}
+
+/// One task's part of a complete round of writes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub rank: RankId,
+    pub offer: u64,
+    pub len: u64,
+}
+
+/// An epoch that may come to hold a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placing {
+    pub file: File,
+    pub epoch: Epoch,
+    pub id: EditId,
+    /// The file's latest edit before it. While a frame remembers that one, it would remember this too.
+    pub previous: Option<EditId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    Pending,
+    /// With the task's range, if it reads.
+    Done {
+        start: u64,
+        end: u64,
+    },
+    /// These offers came to nothing, for this reason. Others may do better.
+    Again(Error),
+    Failed(Error),
+    /// The coordinator does not know, or cannot be asked.
+    Lost,
+}

@@ -25,7 +25,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install bench fuzz seeds soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install test-mixed test-planted bench fuzz seeds soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -66,6 +66,12 @@ test-slurm: deps-slurm debug-build
 test-install: debug-build package
 	PLAIT_TEST_PACKAGES=$(abspath $(TARGET))/package $(TEST) --test install -- --include-ignored $(ONLY)
 
+test-mixed: debug-build
+	scripts/try-mixed.sh $(TARGET)/debug/plait $(TARGET)/release-1
+
+test-planted: deps-build
+	scripts/try-planted.sh $(TARGET)/planted $(ONLY)
+
 bench: deps-bench build
 	scripts/with-gluster.sh --strict $(RELEASE)/plait-bench $(ONLY)
 
@@ -75,7 +81,7 @@ fuzz: deps-build
 seeds: deps-build
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) cargo test -p plaitfs-engine --profile seeds --test simulation -- --nocapture every_seed
 
-soak: test test-mpich test-gluster test-nfs test-slurm test-install fuzz seeds
+soak: test test-mpich test-gluster test-nfs test-slurm test-install test-mixed test-planted fuzz seeds
 	$(MAKE) test-nfs NFS_VERSION=3
 	$(MAKE) test-nfs NFS_OPTIONS=nocto
 	for round in $$(seq $(SOAK_ROUNDS)); do \

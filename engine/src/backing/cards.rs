@@ -20,6 +20,9 @@ const MAX_CARD: usize = 64 << 10;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Card<A> {
     pub version: u16,
+    /// The version of the rank's messages. The first release names none.
+    #[serde(default = "first_wire")]
+    pub wire: u16,
     pub rank: RankId,
     pub host: String,
     /// The kernel's boot id: with `host`, it shows whether `journal_dir` can be inspected from here.
@@ -30,6 +33,10 @@ pub struct Card<A> {
     pub journal_dir: PathBuf,
     pub mountpoint: Option<PathBuf>,
     pub address: A,
+}
+
+fn first_wire() -> u16 {
+    1
 }
 
 impl Backing {

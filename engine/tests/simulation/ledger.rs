@@ -319,7 +319,13 @@ impl Ledger {
         // A rank that missed a truncation may be unable to tell which side of it a record is on.
         let unsure = file.cuts().any(|cut| cut.reach().is_some() && record.opened < cut.ended);
         let saved = self.is_in_lost_and_found(record, server);
-        assert!(unsure && saved, "record {number} is not in its file (in lost+found: {saved})");
+        // If a crash reopens an epoch whose bytes were since cut off from outside, the state is given up.
+        let lost = &server.inodes[server.top(LOST)].entries;
+        let given_up = file.tampered && lost.keys().any(|name| name.starts_with("index."));
+        assert!(
+            (unsure || given_up) && saved,
+            "record {number} is not in its file (in lost+found: {saved})"
+        );
     }
 
     /// Checks a record that an `fsync` has merged. The call succeeds if the file is `whole`.

@@ -10,7 +10,7 @@ use plaitfs::cli::invalid;
 use plaitfs::survey::{self, Health};
 use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, Card};
-use plaitfs_engine::protocol::Message;
+use plaitfs_engine::protocol::{Message, WIRE_VERSION};
 use plaitfs_engine::{RankId, Result};
 use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId, Stats};
 
@@ -79,8 +79,17 @@ impl Network {
 
     pub fn introduce(&self, card: RankCard) -> bool {
         let Some(address) = card.address else { return false };
-        let Err(error) = self.fabric.insert(PeerId(card.rank.0), address) else { return true };
-        let message = format!("on {}, {error}", card.host);
+        let cause = match card.wire {
+            WIRE_VERSION => match self.fabric.insert(PeerId(card.rank.0), address) {
+                Ok(()) => return true,
+                Err(error) => error.to_string(),
+            },
+            other => format!(
+                "a rank speaks version {other} of the wire, and this one {WIRE_VERSION}; they take turns \
+                 through the backing, slowly, and a read does not wait for the other's records"
+            ),
+        };
+        let message = format!("on {}, {cause}", card.host);
         if self.refusal.replace(Some(message.clone())).as_ref() != Some(&message) {
             tracing::warn!("{message}");
         }
@@ -104,12 +113,15 @@ impl Network {
             return;
         }
         match self.fabric.send(PeerId(to.0), message).test() {
-            Some(Err(Error::UnknownPeer(_))) => {
-                self.waiting.borrow_mut().insert(to, vec![message.clone()]);
-                tokio::task::spawn_local(self.clone().meet(to));
-            }
+            Some(Err(Error::UnknownPeer(_))) => self.wait_for_card(to, vec![message.clone()]),
             Some(Err(error)) => tracing::debug!("{error}"),
             _ => {}
+        }
+    }
+
+    fn wait_for_card(&self, rank: RankId, messages: Vec<Message>) {
+        if self.waiting.borrow_mut().insert(rank, messages).is_none() {
+            tokio::task::spawn_local(self.clone().meet(rank));
         }
     }
 
@@ -128,8 +140,10 @@ impl Network {
         loop {
             match self.fabric.receive().await {
                 Ok((peer, message)) => return (RankId(peer.0), message),
-                Err(error @ Error::Decode { .. }) => {
-                    tracing::warn!("{error}; does it run a newer plaitfs?")
+                // Its card says whether it runs another release.
+                Err(Error::Decode { peer, cause }) => {
+                    tracing::debug!("cannot decode a message from {peer}: {cause}");
+                    self.wait_for_card(RankId(peer.0), Vec::new());
                 }
                 Err(error) => {
                     tracing::error!("{error}; merging goes on through the backing alone");

@@ -121,6 +121,7 @@ impl Rank {
             dir.set_ranks([&dead[..], &[me]].concat())?;
         }
         let card = RankCard {
+            wire: protocol::WIRE_VERSION,
             version: VERSION,
             rank: me,
             host: host.name,

@@ -59,13 +59,12 @@ async fn recover_journal(config: &Config, dir: &Path) -> Result<()> {
         )));
     }
     let rank = start(config, backing, &ranks, Some(dir)).await?;
-    let amount = format!("{} bytes for {} files", rank.found.backlog_bytes, rank.found.streams);
     rank.stop().await.context(|| format!("cannot merge {dir:?}, which is kept"))?;
     let lost = rank.engine.status().await.counters.lost_bytes;
     match (rank.found.used_bytes, lost) {
         (0, _) => print(format_args!("{dir:?} had nothing left to merge\n"))?,
-        (_, 0) => print(format_args!("merged {dir:?}: {amount}\n"))?,
-        _ => print(format_args!("merged {dir:?}: {amount}; {lost} bytes went to lost+found\n"))?,
+        (_, 0) => print(format_args!("merged {dir:?}\n"))?,
+        _ => print(format_args!("merged {dir:?}; {lost} bytes went to lost+found\n"))?,
     }
     rank.damage.clone().map_or(Ok(()), |damage| Err(Error::damaged(damage)))
 }

@@ -21,8 +21,10 @@ struct Waiter(Child);
 
 impl Waiter {
     fn new(cluster: &Cluster, name: &str, first: &str, second: &str) -> Self {
+        // A shell starts its background jobs with SIGQUIT ignored.
         let script = format!(
-            "import fcntl, os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n\
+            "import fcntl, os, resource, signal\nsignal.signal(signal.SIGQUIT, signal.SIG_DFL)\n\
+             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n\
              path = 'mount0/{name}'\n{first}\nprint()\ninput()\nprint()\n{second}"
         );
         let mut python = cluster.command("python3");

@@ -137,7 +137,7 @@ fn a_journal_from_before_the_purge_is_recovered_and_that_is_logged() {
     cluster.ranks.iter().for_each(|rank| rank.kill());
     drop(files);
     in_state(&cluster, "rm backing.json key");
-    assert!(backing::recover(&cluster, 1).succeeds().contains("8 bytes for 1 files"));
+    assert!(backing::recover(&cluster, 1).succeeds().contains("merged"));
     cluster[0].start();
     cluster[0].unmount();
     assert_eq!(text(cluster.main_file("run.log")), "pending\npending\n");

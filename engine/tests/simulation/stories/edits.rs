@@ -9,7 +9,7 @@ use plaitfs_engine::protocol::Command;
 use rustix::io::Errno;
 
 use super::{Writer, tell, tell_with, write_and_rest};
-use crate::daemon::{Alive, Mount, Sim};
+use crate::daemon::Alive;
 use crate::ledger::Change;
 use crate::sickness::{Calls, Symptom};
 use crate::traps::When;
@@ -20,7 +20,7 @@ impl Writer {
     /// Leaves this rank killed, in the middle of writing an epoch, and the file with `next`.
     pub(super) async fn stop_in_a_write(&self, next: &Writer) -> Alive {
         let (mount, sim) = (&self.mount, &self.mount.sim);
-        self.open.apply(Change::Truncate(0)).await?;
+        self.own().await?;
         let caught = sim.trap(mount.node, When::Before, &["write", "pin."]);
         self.append();
         let syncing = mount.attempt(Command::Sync(None));
@@ -29,55 +29,66 @@ impl Writer {
     }
 }
 
-/// The first rank is stopped in a truncation, while another adds a record and makes more edits than a
-/// frame remembers. Says whether the truncation succeeded, and whether the record is left.
-async fn overtaken(
-    sim: &Sim,
-    mounts: &[Mount],
-    when: When,
-    words: &'static [&'static str],
-) -> Alive<(bool, bool)> {
-    let other = Writer::new(&mounts[1], 0).await?;
-    other.add().await?;
-    let (open, caught) = (Open::new(&mounts[0], 0), sim.trap(0, when, words));
-    let meanwhile = async {
-        let caught = caught.await;
-        let record = other.add().await?;
-        let offset = sim.world().ledger.files[0].records.last().unwrap().0;
-        for count in 0..40 {
-            assert!(other.open.apply(Change::Overwrite(offset, b'A' + count % 26)).await?);
-        }
-        caught.release(sim);
-        Alive::Ok(record)
-    };
-    let (truncated, record) = join(open.apply(Change::Truncate(0)), meanwhile).await;
-    let record = record?;
-    Ok((truncated?, sim.world().ledger.files[0].records.iter().any(|(_, kept)| *kept == record)))
+/// The owner is stopped in a truncation that the first rank wants, while another adds a record and makes
+/// more edits than a frame remembers. `outcome` is whether the truncation succeeds, and the record is left.
+fn overtaken(when: When, words: &'static [&'static str], outcome: (bool, bool)) {
+    for owner in [0, 2] {
+        tell(async move |sim, mounts| {
+            let (other, owning) =
+                (Writer::new(&mounts[1], 0).await?, Writer::new(&mounts[owner], 0).await?);
+            other.add().await?;
+            owning.own().await?;
+            let (open, caught) = (Open::new(&mounts[0], 0), sim.trap(owner, when, words));
+            let meanwhile = async {
+                let caught = caught.await;
+                sim.with(|world| world.nodes[0].suspended_until = world.now + 30 * SECOND);
+                // The editor is to hear nothing more of its edit.
+                sim.world().severed.insert((2, 0));
+                let record = other.add().await?;
+                let offset = sim.world().ledger.files[0].records.last().unwrap().0;
+                for count in 0..40 {
+                    assert!(other.open.apply(Change::Overwrite(offset, b'A' + count % 26)).await?);
+                }
+                caught.release(sim);
+                Alive::Ok(record)
+            };
+            let (truncated, record) = join(open.apply(Change::Truncate(0)), meanwhile).await;
+            let (record, world) = (record?, &mut *sim.world());
+            world.severed.clear();
+            let kept = world.ledger.files[0].records.iter().any(|(_, kept)| *kept == record);
+            assert_eq!((truncated?, kept), outcome, "with rank {owner} as the owner");
+            Ok(())
+        });
+    }
 }
 
 #[test]
 fn a_truncation_that_was_made_is_not_made_again() {
-    tell(async |sim, mounts| {
-        assert_eq!(overtaken(sim, mounts, When::After, &["truncate", "pin."]).await?, (true, true));
-        Ok(())
-    });
+    overtaken(When::After, &["truncate", "pin."], (true, true));
 }
 
 #[test]
 fn a_truncation_that_may_have_been_made_fails_and_is_not_made_again() {
-    tell(async |sim, mounts| {
-        assert_eq!(overtaken(sim, mounts, When::After, &["rename", "head."]).await?, (false, true));
-        Ok(())
-    });
+    overtaken(When::After, &["rename", "head."], (false, true));
 }
 
 #[test]
 fn a_truncation_that_was_never_decided_is_made_afterwards() {
+    overtaken(When::Before, &["rename", "head."], (true, false));
+}
+
+#[test]
+fn an_edit_leaves_the_file_with_its_owner() {
     tell(async |sim, mounts| {
-        assert_eq!(
-            overtaken(sim, mounts, When::Before, &["rename", "head."]).await?,
-            (true, false)
-        );
+        let (owner, editor) =
+            (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+        owner.own().await?;
+        owner.add().await?;
+        for change in [Change::Overwrite(0, b'A'), Change::Truncate(0)] {
+            assert!(editor.open.apply(change).await?);
+            assert_eq!(editor.owner(), Some(0));
+        }
+        assert_eq!(sim.world().server.inodes[owner.open.inode].bytes, b"");
         Ok(())
     });
 }
@@ -135,6 +146,7 @@ fn a_truncation_that_its_own_rank_finished_while_the_command_hung_is_not_made_ag
     tell(async |sim, mounts| {
         let other = Writer::new(&mounts[1], 0).await?;
         other.add().await?;
+        Writer::new(&mounts[0], 0).await?.own().await?;
         let (open, deciding) =
             (Open::new(&mounts[0], 0), sim.trap(0, When::After, &["rename", "head."]));
         let meanwhile = async {

@@ -16,7 +16,7 @@ fn a_deposed_owners_slow_write_to_its_stage_log_spoils_no_later_epoch() {
     tell(async |sim, mounts| {
         let (slow, other) = (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
         let second = Writer::new(&mounts[0], 1).await?;
-        slow.open.apply(Change::Truncate(0)).await?;
+        slow.own().await?;
         let caught = sim.trap(0, When::Before, &["write", "stage"]);
         let meanwhile = async {
             let caught = caught.await;

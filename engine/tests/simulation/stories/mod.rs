@@ -90,6 +90,26 @@ impl Writer {
         Ok(record)
     }
 
+    fn owner(&self) -> Option<usize> {
+        let world = self.mount.sim.world();
+        let rank = world.server.listing(self.key).head()?.owner()?;
+        world.daemons.iter().find(|daemon| daemon.id == rank).map(|daemon| daemon.node)
+    }
+
+    /// Makes this rank the file's owner, by cutting it off from the last one for a while.
+    async fn own(&self) -> Alive {
+        let (mount, sim) = (&self.mount, &self.mount.sim);
+        let link = self.owner().filter(|node| *node != mount.node).map(|node| (mount.node, node));
+        sim.world().severed.extend(link);
+        for _ in 0..2 {
+            mount.attempt(Command::Settle(self.key)).await?.expect("an epoch is decided");
+            sim.world().severed.clear();
+            sim.sleep(3 * SECOND).await;
+        }
+        assert_eq!(self.owner(), Some(mount.node));
+        Ok(())
+    }
+
     fn close(self) {
         self.mount.journal().close(self.stream, 0, self.mount.stamp());
     }

@@ -8,7 +8,6 @@ use plaitfs_engine::protocol::Command;
 
 use super::{Writer, tell};
 use crate::daemon::Alive;
-use crate::ledger::Change;
 use crate::server::TOP;
 use crate::traps::When;
 use crate::world::MILLI;
@@ -57,7 +56,7 @@ fn bytes_appended_from_outside_are_kept_and_so_is_every_record() {
 fn a_late_write_spoils_nothing_that_was_appended_after_a_truncation_from_outside() {
     tell(async |sim, mounts| {
         let (slow, other) = (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
-        slow.open.apply(Change::Truncate(0)).await?;
+        slow.own().await?;
         let caught = sim.trap(0, When::Before, &["write", "pin."]);
         slow.append();
         let caught = caught.await;
@@ -83,7 +82,7 @@ fn a_member_hears_of_its_records_that_an_outside_truncation_sent_to_lost_and_fou
     tell(async |sim, mounts| {
         let (owner, member) =
             (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
-        owner.open.apply(Change::Truncate(0)).await?;
+        owner.own().await?;
         owner.add().await?;
         let (losses, caught) =
             (&mounts[1].journal().losses, sim.trap(0, When::After, &["rename", "head."]));

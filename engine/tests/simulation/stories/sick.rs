@@ -1,6 +1,6 @@
 //! One rank's view of the backing goes wrong for good, in each way and in each of its roles.
 
-use futures::future::{join, join_all};
+use futures::future::{join, join_all, select_all};
 use plaitfs_engine::protocol::Command;
 
 use super::{Writer, tell, tell_with};
@@ -27,7 +27,7 @@ async fn others_go_on(sim: &Sim, mounts: &[Mount], symptom: Symptom, owner: usiz
     for mount in mounts {
         writers.push(Writer::new(mount, 0).await?);
     }
-    writers[owner].open.apply(Change::Truncate(0)).await?;
+    writers[owner].own().await?;
     let began = sim.now();
     sim.world().nodes[0].sickness = Some((symptom, began + 60 * SECOND));
     let pending: Vec<_> = (0..12).map(|_| writers[0].append()).collect();
@@ -87,7 +87,7 @@ fn a_backing_that_is_slow_for_everyone_makes_nobody_sick() {
         async |sim, mounts| {
             let (owner, other) =
                 (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
-            owner.open.apply(Change::Truncate(0)).await?;
+            owner.own().await?;
             let slow = Some((Symptom::Crawls(3 * SECOND), sim.now() + 100 * SECOND));
             sim.world().nodes.iter_mut().for_each(|node| node.sickness = slow);
             other.add().await?;
@@ -101,11 +101,33 @@ fn a_backing_that_is_slow_for_everyone_makes_nobody_sick() {
 }
 
 #[test]
+fn a_sick_owner_that_then_dies_is_not_waited_for() {
+    tell(async |sim, mounts| {
+        let writers = [Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?];
+        writers[0].own().await?;
+        let caught = sim.trap(0, When::After, &["rename", "head."]);
+        writers[0].append();
+        let caught = caught.await;
+        // Each rank in turn takes the epoch over, fails to write it, and is sick for the other.
+        sim.world().server.full = true;
+        caught.release(sim);
+        writers[1].append();
+        sim.sleep(30 * SECOND).await;
+        let dead = writers[0].owner().expect("the file is active");
+        sim.with(|world| (world.kill(dead), world.server.full = false));
+        let began = sim.now();
+        writers[1 - dead].add().await?;
+        assert!(sim.now() - began < 3 * DEADLINE);
+        Ok(())
+    });
+}
+
+#[test]
 fn ranks_that_take_turns_to_fail_on_a_full_backing_can_still_truncate() {
     tell(async |sim, mounts| {
         let writers = [Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?];
         for writer in &writers {
-            writer.open.apply(Change::Truncate(0)).await?;
+            writer.own().await?;
             writer.add().await?;
         }
         let caught = sim.trap(1, When::After, &["rename", "head."]);
@@ -114,9 +136,10 @@ fn ranks_that_take_turns_to_fail_on_a_full_backing_can_still_truncate() {
         sim.world().server.full = true;
         caught.release(sim);
         sim.sleep(150 * SECOND).await;
-        let truncated = sim.trap(0, When::After, &["truncate", "pin."]);
+        let traps = [0, 1].map(|node| Box::pin(sim.trap(node, When::After, &["truncate", "pin."])));
         let freeing = async {
-            let truncated = truncated.await;
+            let (truncated, ..) = select_all(traps).await;
+            sim.world().traps.clear();
             sim.world().server.full = false;
             truncated.release(sim);
         };

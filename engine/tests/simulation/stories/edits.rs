@@ -142,7 +142,7 @@ fn a_file_that_was_renamed_moves_under_its_new_name() {
 }
 
 #[test]
-fn a_truncation_that_its_own_rank_finished_while_the_command_hung_is_not_made_again() {
+fn a_truncation_that_was_finished_while_its_command_hung_is_not_made_again() {
     tell(async |sim, mounts| {
         let other = Writer::new(&mounts[1], 0).await?;
         other.add().await?;
@@ -151,11 +151,11 @@ fn a_truncation_that_its_own_rank_finished_while_the_command_hung_is_not_made_ag
             (Open::new(&mounts[0], 0), sim.trap(0, When::After, &["rename", "head."]));
         let meanwhile = async {
             let deciding = deciding.await;
-            let sync = discriminant(&Op::SyncName(Name::root()));
+            let set_len = discriminant(&Op::SetLen { name: Name::root(), len: 0 });
             sim.world().nodes[0].sickness =
-                Some((Symptom::Fails(Errno::IO, Calls::Like(sync)), Time::MAX));
+                Some((Symptom::Fails(Errno::IO, Calls::Like(set_len)), Time::MAX));
             deciding.release(sim);
-            // The owner lists its directory after each of three failures, and then the command does.
+            // The owner lists its directory after each failure, and after three the command does.
             for _ in 0..3 {
                 sim.trap(0, When::After, &["list"]).await.release(sim);
             }

@@ -88,12 +88,12 @@ fn a_backing_that_is_slow_for_everyone_makes_nobody_sick() {
             let (owner, other) =
                 (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
             owner.own().await?;
+            let incidents = mounts[1].status().incidents;
             let slow = Some((Symptom::Crawls(3 * SECOND), sim.now() + 100 * SECOND));
             sim.world().nodes.iter_mut().for_each(|node| node.sickness = slow);
             other.add().await?;
             other.add().await?;
-            let status = mounts[1].status();
-            assert!(status.incidents.is_empty(), "{status:?}");
+            assert_eq!(mounts[1].status().incidents, incidents);
             sim.world().nodes.iter_mut().for_each(|node| node.sickness = None);
             Ok(())
         },

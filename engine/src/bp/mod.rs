@@ -1,4 +1,4 @@
-//! Exports a main file and its index as an ADIOS BP3 file. `docs/provenance.md` describes the result.
+//! Exports a main file and its index as an ADIOS BP3 file. `docs/outputs.md` describes the result.
 
 mod indices;
 mod layout;

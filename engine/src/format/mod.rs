@@ -1,4 +1,4 @@
-//! What plaitfs stores in the backing. `docs/format.md` gives the byte layouts.
+//! What plaitfs stores in the backing. `docs/internals/formats.md` gives the byte layouts.
 //!
 //! Bodies are postcard, which has no field names: a released struct or variant never changes. New data
 //! goes in a new variant at the end of its enum, or under a new version.

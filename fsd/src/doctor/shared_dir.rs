@@ -1,4 +1,4 @@
-//! Checks of the backing: that it behaves as docs/format.md assumes, and that no records are stranded.
+//! Checks of the backing: that it behaves as docs/internals/formats.md assumes, and that no records are stranded.
 //!
 //! They run on one node, so they cannot prove that a filesystem keeps its rules between nodes.
 

@@ -1,4 +1,4 @@
-//! The examples in `docs/semantics.md` and `docs/sharing.md` do what the pages show.
+//! The manual's `console` examples do what the pages show.
 
 use std::os::unix::fs::symlink;
 
@@ -6,9 +6,15 @@ use plaitfs_tests::{Cluster, Run, programs};
 
 #[test]
 fn every_example_prints_what_the_page_shows() {
-    let page =
-        [include_str!("../../../docs/semantics.md"), include_str!("../../../docs/sharing.md")]
-            .concat();
+    let page = [
+        include_str!("../../../docs/logs.md"),
+        include_str!("../../../docs/results.md"),
+        include_str!("../../../docs/queue.md"),
+        include_str!("../../../docs/semantics.md"),
+        include_str!("../../../docs/internals/posix.md"),
+        include_str!("../../../docs/internals/sharing.md"),
+    ]
+    .concat();
     let examples: Vec<&str> =
         page.split("```console\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(examples.len() >= 10);

@@ -20,8 +20,8 @@ use crate::{Epoch, Error, File, Result};
 
 pub struct Editor {
     router: Rc<Router>,
-    /// For each edit that is under way: the file that it is being asked of, and what has come of it.
-    edits: Shared<BTreeMap<EditId, (File, Fate)>>,
+    /// The edits that are under way, each with the file that it is being asked of.
+    edits: Shared<BTreeMap<EditId, (Edit, File, Fate)>>,
 }
 
 #[derive(Clone, Debug)]
@@ -59,17 +59,16 @@ impl Editor {
         Self { router, edits: Shared::default() }
     }
 
-    pub fn bind(&self, binding: Binding) -> bool {
+    pub fn bind(&self, binding: Binding) -> Option<Edit> {
         self.edits.with(|edits| {
-            edits
-                .get_mut(&binding.id)
-                .is_some_and(|(file, fate)| *file == binding.file && fate.bind(binding))
+            let (edit, file, fate) = edits.get_mut(&binding.id)?;
+            (*file == binding.file && fate.bind(binding)).then(|| edit.clone())
         })
     }
 
     pub fn made(&self, file: File, id: EditId) {
         self.edits.with(|edits| {
-            if let Some((_, fate)) = edits.get_mut(&id)
+            if let Some((.., fate)) = edits.get_mut(&id)
                 && let Fate::Bound(binding) = fate
             {
                 *fate = Fate::Made(file, binding.epoch);
@@ -81,14 +80,14 @@ impl Editor {
     pub fn is_in_doubt(&self, file: File, epoch: Epoch) -> bool {
         let bound =
             |fate: &Fate| matches!(fate, Fate::Bound(it) if it.file == file && it.epoch <= epoch);
-        self.edits.with(|edits| edits.values().any(|(_, fate)| bound(fate)))
+        self.edits.with(|edits| edits.values().any(|(.., fate)| bound(fate)))
     }
 
     pub async fn edit(&self, anchor: &Anchor, edit: Edit) -> Result<Outcome> {
         let (router, env) = (&self.router, &self.router.env);
         let id = EditId(env.runtime.random());
         let fate = || {
-            self.edits.with(|edits| edits.get(&id).map_or(Fate::Untried, |(_, fate)| fate.clone()))
+            self.edits.with(|edits| edits.get(&id).map_or(Fate::Untried, |(.., fate)| fate.clone()))
         };
         let attempt = async || {
             let located = env.disk.store().locate(anchor.inode).await?;
@@ -97,17 +96,18 @@ impl Editor {
                     return router.ask(file, Ask::Settle(epoch)).await.map(|_| Some(Outcome::Done));
                 }
                 (Fate::Unknowable, _) => {
-                    let path = String::from_utf8_lossy(&anchor.path);
-                    let message = format!(
-                        "this rank was away too long to tell whether its edit of {path:?} was made"
-                    );
-                    return Err(Error::new(Errno::IO, message))
-                        .inspect_err(|error| env.report.error(error));
+                    let name = String::from_utf8_lossy(&anchor.path);
+                    let doubt = "this rank was away too long to tell whether its edit of";
+                    let error = Error::new(Errno::IO, format!("{doubt} {name:?} was made"));
+                    env.report.error(&error);
+                    return Err(error);
                 }
                 (_, Known::No(_)) => return Ok(Some(Outcome::Unmanaged)),
                 (_, Known::Yes((key, head))) => File { key, id: head.id },
             };
-            self.edits.with(|edits| edits.entry(id).or_insert((file, Fate::Untried)).0 = file);
+            self.edits.with(|edits| {
+                edits.entry(id).or_insert((edit.clone(), file, Fate::Untried)).1 = file
+            });
             match edit {
                 Edit::Truncate(0) | Edit::Overwritten { .. } => {}
                 // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
@@ -117,10 +117,9 @@ impl Editor {
                     _ = router.ask(file, Ask::Barrier(Purpose::Edit)).await?
                 }
             }
-            Ok(router
-                .route(file, Job::Edit(id, edit.clone()), Some(anchor))
-                .await?
-                .then_some(Outcome::Done))
+            let truncates_to = if let Edit::Truncate(len) = edit { Some(len) } else { None };
+            let made = router.route(file, Job::Edit { id, truncates_to }, Some(anchor)).await?;
+            Ok(made.then_some(Outcome::Done))
         };
         let outcome = env.runtime.restarting(attempt).await;
         let tried = !matches!(fate(), Fate::Untried);

@@ -11,12 +11,14 @@ const LAYERS: &str = "ids stamp error clock settings losses format store backing
 fn sources() -> impl Iterator<Item = (String, String, String)> {
     let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let files = walkdir::WalkDir::new(&src).into_iter().map(Result::unwrap);
-    files.filter(|file| file.file_type().is_file() && file.file_name() != "lib.rs").map(move |file| {
-        let path = file.path().strip_prefix(&src).unwrap().to_str().unwrap().to_owned();
-        let text = std::fs::read_to_string(file.path()).unwrap();
-        let code = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-        (path.split(['/', '.']).next().unwrap().to_owned(), path, code)
-    })
+    files.filter(|file| file.file_type().is_file() && file.file_name() != "lib.rs").map(
+        move |file| {
+            let path = file.path().strip_prefix(&src).unwrap().to_str().unwrap().to_owned();
+            let text = std::fs::read_to_string(file.path()).unwrap();
+            let code = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+            (path.split(['/', '.']).next().unwrap().to_owned(), path, code)
+        },
+    )
 }
 
 #[test]
@@ -35,6 +37,7 @@ fn modules_form_no_cycle() {
 
 #[test]
 fn the_only_cell_is_the_runtimes() {
-    let with_cells: Vec<_> = sources().filter(|(.., code)| code.contains("std::cell")).map(|it| it.1).collect();
+    let with_cells: Vec<_> =
+        sources().filter(|(.., code)| code.contains("std::cell")).map(|it| it.1).collect();
     assert_eq!(with_cells, ["runtime/sync.rs"]);
 }

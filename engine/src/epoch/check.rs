@@ -49,7 +49,7 @@ pub fn check(
     rule(start >= old.len || truncates, "the length falls only by truncation")?;
     rule(risen >= new.len - start || new.edits != old.edits, "marks pass what is appended")?;
     rule(
-        blocks.iter().all(|it| after.writers.contains(&it.stager)),
+        blocks.iter().all(|it| after.writers.binary_search(&it.stager).is_ok()),
         "builders are named as writers",
     )?;
     let reuses_offsets = truncates || matches!(work, Work::Truncate | Work::Overwrite(_));

@@ -101,9 +101,8 @@ impl Load {
             let weight = self.weight(end, limits) - self.weight(after, limits);
             let bytes = |of| self.until(end, of).0 - self.until(after, of).0;
             let half = bytes(None) / 2.0;
-            let holds =
-                |n: &usize| bytes(Some(builders[*n])) > half && loads[*n] + weight <= fair * GREED;
-            let holder = (0..builders.len()).find(holds);
+            let holder = (0..builders.len()).find(|n| bytes(Some(builders[*n])) > half);
+            let holder = holder.filter(|n| loads[*n] == 0.0 || loads[*n] + weight <= fair * GREED);
             if loads[turn] + weight / 2.0 > fair {
                 turn = (0..builders.len())
                     .min_by(|a, b| f64::total_cmp(&loads[*a], &loads[*b]))

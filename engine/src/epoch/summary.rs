@@ -12,6 +12,12 @@ pub struct Limits {
     pub records: u64,
 }
 
+impl Limits {
+    pub fn times(self, factor: u64) -> Self {
+        Self { bytes: self.bytes * factor, records: self.records * factor }
+    }
+}
+
 /// A stream's answer to a cut.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {

@@ -82,7 +82,7 @@ fn even(times: std::ops::RangeInclusive<i64>) -> Vec<(i64, u64)> {
 
 #[test]
 fn a_builder_is_added_for_each_stripe_or_for_many_records() {
-    let inputs = [input(5, &even(1..=64), 999)];
+    let inputs = [input(9, &even(1..=64), 999)];
     assert_eq!(dealt(&inputs, 4, NO_LIMIT, (64, 999)).0, [(1, 64)]);
     assert_eq!(dealt(&inputs, 4, NO_LIMIT, (32, 999)).0, [(1, 32), (2, 64)]);
     let few = Limits { records: 256, ..NO_LIMIT };
@@ -106,6 +106,7 @@ fn large_records_are_built_where_they_are_unless_that_is_too_unfair() {
     let inputs = [input(1, &[(2, 8), (4, 8)], 8), input(2, &[(1, 8), (3, 8)], 8)];
     assert_eq!(dealt(&inputs, 2, NO_LIMIT, (8, 8)).0, [(2, 1), (1, 2), (2, 3), (1, 4)]);
     assert_eq!(dealt(&inputs, 2, NO_LIMIT, (8, 9)).0, [(1, 2), (2, 4)]);
+    assert_eq!(dealt(&[input(2, &[(1, 64)], 8)], 4, NO_LIMIT, (8, 8)).0, [(2, 1)]);
     let lone: Vec<_> = (1..=8).map(|time| (time, 8)).collect();
     assert_eq!(dealt(&[input(2, &lone, 8)], 2, NO_LIMIT, (8, 8)).0, [(2, 6), (1, 8)]);
     assert_eq!(dealt(&[input(3, &lone, 8)], 2, NO_LIMIT, (8, 8)).0, [(1, 4), (2, 8)]);

@@ -288,13 +288,15 @@ impl Committer {
         Ok(())
     }
 
-    /// Answers without an epoch. Only the backing can say that this rank has missed none.
-    pub async fn confirm(&self, progress: Progress, requests: &mut Requests) -> Result<(), Halt> {
+    /// Only the backing can say that this rank has missed no epoch.
+    pub async fn verify(&self) -> Result<Listing, Halt> {
         let listing = self.env.disk.store().listing(self.tip.file.key).await?;
-        if listing.head() != Some(self.tip.head) {
-            return Err(Halt::Deposed);
-        }
-        self.sweep(&listing).await;
+        (listing.head() == Some(self.tip.head)).then_some(listing).ok_or(Halt::Deposed)
+    }
+
+    /// Answers without an epoch.
+    pub async fn confirm(&self, progress: Progress, requests: &mut Requests) -> Result<(), Halt> {
+        self.sweep(&self.verify().await?).await;
         requests.announce(&self.tip, progress, false).await;
         Ok(())
     }

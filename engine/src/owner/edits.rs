@@ -6,9 +6,9 @@ use super::committer::Committer;
 use super::main_file::MainFile;
 use super::phases::{Halt, Staged, Tip};
 use super::preparer::Preparer;
-use super::requests::{Query, Requests};
+use super::requests::Requests;
 use crate::env::Env;
-use crate::epoch::{Proposed, Rows};
+use crate::epoch::{Limits, Proposed, Rows};
 use crate::format::frame::{EditId, Moment, Work};
 use crate::format::index::Entry;
 use crate::runtime::Shared;
@@ -28,51 +28,56 @@ pub async fn stage(
     (env, found): (&Env, &Found),
     (preparer, committer, requests): (&Preparer, &mut Committer, &mut Requests),
     mut proposed: Proposed,
-    (asker, id, edit): (RankId, EditId, Edit),
+    (asker, id): (RankId, EditId),
 ) -> Result<Option<Staged>, Halt> {
     let (file, state) = (committer.tip().file, &proposed.state);
     let listed = state.unconfirmed.iter().any(|writer| writer.rank == asker);
-    let binding = Binding {
-        file,
-        epoch: state.epoch,
-        id,
-        inode: state.inode,
-        listed,
-        edits: state.edits.clone(),
+    let (epoch, inode, edits) = (state.epoch, state.inode, state.edits.clone());
+    let binding = Binding { file, epoch, id, inode, listed, edits };
+    let bind = async || match env.peers.call(asker, Request::Bind(binding.clone())).await {
+        Ok(Reply::Bound(edit)) => edit.ok_or(Answer::Gone),
+        _ => Err(Answer::NotOwner),
+    };
+    let refuse = |requests: &mut Requests, answer| {
+        requests.answer(|query| query.edit() == Some(id), answer);
+        Ok(None)
     };
     carry_index(env, committer.tip(), &mut proposed).await?;
+    // Before the cut, so that a request that is no longer wanted seals no held line.
+    let edit = match bind().await {
+        Ok(edit) => edit,
+        Err(answer) => return refuse(requests, Ok(answer)),
+    };
     let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposed.state.len);
-    let limits = (!drops_pending).then_some(crate::epoch::Limits { bytes: 0, records: 0 });
+    let limits = (!drops_pending).then_some(Limits { bytes: 0, records: 0 });
     let terms = Terms { limits, seal_held: drops_pending, ..Terms::default() };
     let inputs = preparer.cut(&mut proposed, requests.begin_cut(file), terms).await;
     let (at, removed) = (proposed.progress.complete_to, proposed.progress.removed);
+    let held = proposed.state.members.iter().filter(|member| member.holder == asker).count();
     if !drops_pending {
         // Records that the cut neither merges nor drops are still due to those who wait.
         proposed.progress = Default::default();
+    } else if asker != env.me && inputs.iter().filter(|input| input.holder == asker).count() < held
+    {
+        // Its own records would go to `lost+found`, like those of any rank that misses a truncation.
+        return refuse(requests, Ok(Answer::NotOwner));
+    } else if let Err(answer) = bind().await {
+        // A truncation whose call has failed must drop nothing that was appended since.
+        return refuse(requests, Ok(answer));
     }
-    let mut refuse = |answer| {
-        requests.answer(|query: &Query| query.edit() == Some(id), answer);
-        Ok(None)
-    };
 
     let (state, main) = (&mut proposed.state, MainFile::new(env, file));
     let must_move = !state.unconfirmed.is_empty() && !matches!(edit, Edit::Overwritten { .. });
     if must_move && !removed {
         let hint = found.get().filter(|(inode, _)| *inode == state.inode).map(|(_, path)| path);
         if let Err(error) = main.update_path(state, hint).await {
-            return refuse(Err(error));
+            return refuse(requests, Err(error));
         }
         found.with(|found| *found = Some((state.inode, state.path.clone())));
     }
     if must_move && let Edit::Overwrite { .. } = edit {
         proposed.work = committer.prepare_move(state).await?;
         return Ok(Some(proposed.into()));
-    }
-    // After the cut, so that an edit whose call has failed drops nothing that was appended since.
-    match env.peers.call(asker, Request::Bind(binding)).await {
-        Ok(Reply::Bound(true)) => {}
-        Ok(_) => return refuse(Ok(Answer::Gone)),
-        Err(_) => return refuse(Ok(Answer::NotOwner)),
     }
     match edit {
         Edit::Extend(len) if len <= state.len => {}

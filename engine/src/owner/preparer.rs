@@ -128,26 +128,32 @@ impl Preparer {
         let settings = &env.settings;
         let (crowd, most) =
             (members > settings.tree.threshold, settings.builders.min(MAX_BUILDERS));
-        // The cut of a crowd costs more, so its epochs are larger.
-        let scale = if crowd { most as u64 } else { 1 };
-        let bytes = ((settings.epoch_bytes * scale) >> self.halvings).max(1);
-        let limits = Limits { bytes, records: settings.epoch_records * scale };
-        let each = Limits { bytes, records: (limits.records / members as u64).max(MIN_RECORDS) };
+        let bytes = (settings.epoch_bytes >> self.halvings).max(1);
+        let unit = Limits { bytes, records: settings.epoch_records };
+        // The cut of a crowd costs more, so its epochs have that much for each builder.
+        let limits = |builders: usize| unit.times(if crowd { builders as u64 } else { 1 });
+        let each =
+            Limits { bytes, records: (limits(most).records / members as u64).max(MIN_RECORDS) };
         let grain =
-            (bytes * members as u64 / MAX_DIGESTS).max(settings.stripe).max(settings.block / 4);
+            (bytes * members as u64 / MAX_DIGESTS).max(settings.stripe.max(settings.block / 4));
         let terms = Terms { limits: Some(each), grain, ..Terms::default() };
         let inputs = self.cut(&mut proposed, wishes, terms).await;
 
         let builders = self.builders(&inputs, crowd, most);
-        let Division { ranges, horizon } =
-            divide(&inputs, proposed.state.len, &builders, limits, (settings.stripe, grain));
+        let Division { ranges, horizon } = divide(
+            &inputs,
+            proposed.state.len,
+            &builders,
+            limits(builders.len()),
+            (settings.stripe, grain),
+        );
         let (mut orders, mut sequence) = (BTreeMap::new(), Vec::new());
         for (builder, range, members) in ranges {
             let order = orders.entry(builder).or_insert_with(|| ByTime {
                 file: self.file,
                 epoch: proposed.state.epoch,
                 to_wall: env.journal.host().wall_offset,
-                limits: Limits { bytes: limits.bytes * LEEWAY, records: limits.records * LEEWAY },
+                limits: unit.times(LEEWAY),
                 inline: if crowd && builder != env.me { 0 } else { settings.block },
                 ranges: Vec::new(),
             });

@@ -36,7 +36,7 @@ impl Query {
     }
 
     pub fn edit(&self) -> Option<EditId> {
-        if let Job::Edit(id, _) | Job::Round(id, _) = self.job { Some(id) } else { None }
+        if let Job::Edit { id, .. } | Job::Round(id, _) = self.job { Some(id) } else { None }
     }
 }
 
@@ -224,7 +224,7 @@ impl Requests {
         let is_satisfied = |waiter: &mut Waiter| {
             let first_cut = waiter.first_cut.filter(|(number, _)| *number <= progress.cut);
             match waiter.query.job {
-                Job::Edit(id, _) | Job::Round(id, _) => state.edits.contains(&id),
+                Job::Edit { id, .. } | Job::Round(id, _) => state.edits.contains(&id),
                 Job::Ask(Ask::Join(_) | Ask::Merge { .. } | Ask::Watch) => first_cut.is_some(),
                 Job::Ask(Ask::Barrier(_)) => {
                     first_cut.is_some_and(|(_, at)| at <= progress.complete_to)

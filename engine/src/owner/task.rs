@@ -20,7 +20,7 @@ use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::runtime::{Semaphore, Shared, backoff};
 use crate::store::{Anchor, Known};
-use crate::wire::{Answer, Ask, Edit, Job, Request, Terms};
+use crate::wire::{Answer, Ask, Job, Purpose, Request, Terms};
 use crate::{Error, File, FileKey, Result, Stamp};
 
 /// How many files a rank runs an epoch for at once.
@@ -203,20 +203,9 @@ impl Owner<'_> {
                 self.preparer.note_room(false);
             }
             let head = self.committer.tip().head;
-            let outcome = match outcome {
-                Err(Halt::Retry(_) | Halt::Failed(_))
-                    if env
-                        .disk
-                        .store()
-                        .listing(self.file.key)
-                        .await
-                        .is_ok_and(|it| it.head() != Some(head)) =>
-                {
-                    Err(Halt::Deposed)
-                }
-                outcome => outcome,
-            };
-            match outcome {
+            let failed = matches!(outcome, Err(Halt::Retry(_) | Halt::Failed(_)));
+            let deposed = failed && matches!(self.committer.verify().await, Err(Halt::Deposed));
+            match if deposed { Err(Halt::Deposed) } else { outcome } {
                 Ok(()) => {}
                 Err(Halt::Deposed) => {
                     return Box::pin(restore(env, &self.committer))
@@ -283,14 +272,10 @@ impl Owner<'_> {
         let Some((asker, id, job)) = edit else { return self.merge(proposed).await };
         let its = |query: &Query| query.edit() == id;
         let staged = match job {
-            Job::Edit(id, edit) if proposed.state.pin.is_some() => {
+            Job::Edit { id, .. } if proposed.state.pin.is_some() => {
                 let parts = (&self.preparer, &mut self.committer, &mut *self.requests);
-                let staged = edits::stage(
-                    (self.env, &self.common.found),
-                    parts,
-                    proposed,
-                    (asker, id, edit),
-                );
+                let staged =
+                    edits::stage((self.env, &self.common.found), parts, proposed, (asker, id));
                 staged.await?.inspect(|staged| self.deserted = !staged.proposed.attended)
             }
             Job::Round(id, parts) if proposed.state.pin.is_some() => {
@@ -320,7 +305,7 @@ impl Owner<'_> {
     fn can_truncate_instead(&self) -> bool {
         let Frame { work, state, .. } = &self.committer.tip().frame;
         match (self.requests.next_edit(self.file).map(|query| &query.job), work.appended()) {
-            (Some(Job::Edit(id, Edit::Truncate(len))), Some([first, ..])) => {
+            (Some(Job::Edit { id, truncates_to: Some(len) }), Some([first, ..])) => {
                 self.committer.is_durable() && !state.edits.contains(id) && *len <= first.offset
             }
             _ => false,
@@ -336,6 +321,10 @@ impl Owner<'_> {
         if proposed.state.pin.is_none() {
             let joins = |it: &Query| matches!(it.job, Job::Ask(Ask::Join(stream)) if stream.rank == it.from);
             self.requests.answer(joins, Ok(Answer::NotOwner));
+        }
+        // A rank that has been away must not seal held lines for a request that is long over.
+        if self.requests.iter().any(|it| matches!(it.job, Job::Ask(Ask::Barrier(Purpose::Edit)))) {
+            self.committer.verify().await?;
         }
         let mut staged = self.preparer.append(proposed, self.requests.begin_cut(self.file)).await?;
         self.complete_to = staged.proposed.progress.complete_to;

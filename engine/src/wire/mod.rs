@@ -182,7 +182,8 @@ pub enum Reply {
         bytes: Bytes,
     },
     Bytes(Bytes),
-    Bound(bool),
+    /// None if the edit is not to be made in that epoch.
+    Bound(Option<Edit>),
     Verdict(rounds::Verdict),
 }
 
@@ -204,7 +205,11 @@ pub struct Relayed {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Job {
     Ask(Ask),
-    Edit(EditId, Edit),
+    /// The edit itself stays with the asker until it is bound, so that waiting ones take no room.
+    Edit {
+        id: EditId,
+        truncates_to: Option<u64>,
+    },
     /// Append an ordered round, whose parts are in task order.
     Round(EditId, Vec<Part>),
 }

@@ -3,8 +3,10 @@
 use std::mem::discriminant;
 
 use futures::future::join;
+use plaitfs_config::Records;
 use plaitfs_engine::backing::Op;
 use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::journal::{Append, Source};
 use plaitfs_engine::protocol::Command;
 use rustix::io::Errno;
 
@@ -75,6 +77,31 @@ fn a_truncation_that_may_have_been_made_fails_and_is_not_made_again() {
 #[test]
 fn a_truncation_that_was_never_decided_is_made_afterwards() {
     overtaken(When::Before, &["rename", "head."], (true, false));
+}
+
+#[test]
+fn an_owner_that_comes_back_to_a_truncation_that_is_over_seals_no_held_line() {
+    for change in [Change::Truncate(0), Change::Overwrite(0, b'A')] {
+        tell(async move |sim, mounts| {
+            let (owner, editor) =
+                (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+            owner.own().await?;
+            owner.add().await?;
+            let (holder, caught) =
+                (Writer::new(&mounts[2], 0).await?, sim.trap(0, When::After, &["stat", "pin."]));
+            let (made, caught) = join(editor.open.apply(change), caught).await;
+            assert!(made?);
+            let (journal, source) = (mounts[2].journal(), Source { handle: 7, process: 7 });
+            let half = Append::whole(Default::default(), mounts[2].stamp(), b"half a line");
+            let mut half = Append { source, records: Records::Close, ..half };
+            journal.append(holder.stream, &mut half).unwrap();
+            caught.release(sim);
+            sim.sleep(10 * SECOND).await;
+            assert_eq!(journal.usage().backlog_bytes, 11, "it is no longer held");
+            journal.abandon(holder.stream, &half, &Errno::IO.into());
+            Ok(())
+        });
+    }
 }
 
 #[test]

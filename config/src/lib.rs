@@ -2,6 +2,8 @@
 //!
 //! To add a key, give it a field and a default here, and a row in `keys.rs`. The row supplies its
 //! TOML key, its variable, its error messages and its line in `plait config show`.
+//!
+//! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 mod error;
 mod file;

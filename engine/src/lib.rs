@@ -2,6 +2,8 @@
 //!
 //! Writers append to a [`journal::Journal`]. A [`protocol::Rank`] merges it with the journals of other
 //! ranks; it performs no I/O, and asks its driver for [`backing::Op`]s and messages instead.
+//!
+//! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 pub mod backing;
 pub mod bp;

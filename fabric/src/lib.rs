@@ -2,6 +2,8 @@
 //!
 //! `machine` decides what to send and when, with no I/O and no clock. `driver` runs it on one
 //! thread over the endpoints of `rail`. `ofi` holds every call into libfabric.
+//!
+//! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 mod address;
 mod driver;

@@ -7,6 +7,8 @@
 //! | `PLAIT_TEST_PATIENCE` | multiplies every deadline, for slow machines |
 //! | `PLAIT_MODEL_SEEDS` | how many random histories are compared with the model |
 //! | `PLAIT_TEST_SEED`, `PLAIT_TEST_FAULTS` | the seed and the number of the random kills and suspensions |
+//!
+//! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 pub mod bypass;
 mod cluster;

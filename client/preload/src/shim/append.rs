@@ -6,7 +6,7 @@ use super::descriptors::{self, Attached, Entry, State};
 use super::lanes::{self, Lanes};
 use super::real;
 use super::sys::{self, IoVec, O_ACCMODE, O_APPEND, O_DSYNC, O_WRONLY};
-use crate::ring::MAX_RECORD;
+use plaitfs_lanes::ring::MAX_RECORD;
 
 /// A descriptor is examined after this many writes, so a short-lived one costs nothing; then after twice
 /// as many, and so on up to the longest pause.

@@ -9,8 +9,8 @@ use core::sync::atomic::{AtomicU32, AtomicUsize};
 use super::descriptors::{self, Attached};
 use super::real;
 use super::sys::{self, IoVec, PROT_READ, PROT_WRITE, Rights};
-use crate::grant::{ALIVE, Grant, IOCTL, Request, socket_name};
-use crate::ring::{MAPPED_LEN, Ring};
+use plaitfs_lanes::grant::{ALIVE, Grant, IOCTL, Request, socket_name};
+use plaitfs_lanes::ring::{MAPPED_LEN, Ring};
 
 /// Appends to further mounts go through the kernel.
 const MAX_MOUNTS: usize = 8;

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use parking_lot::MutexGuard;
 use plaitfs_config::Records;
-use plaitfs_preload::ring::{MAX_RECORD, Record};
+use plaitfs_lanes::ring::{MAX_RECORD, Record};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 

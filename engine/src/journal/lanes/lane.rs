@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use plaitfs_config::Records;
-use plaitfs_preload::ring::{self, HEADER_LEN, Ring};
+use plaitfs_lanes::ring::{self, HEADER_LEN, Ring};
 use rustix::fs::FallocateFlags;
 
 use super::ledger::{self, Ledger};

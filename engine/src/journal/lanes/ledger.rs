@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use plaitfs_config::Records;
-use plaitfs_preload::ring::SLOTS;
+use plaitfs_lanes::ring::SLOTS;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 

@@ -9,7 +9,7 @@ use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use plaitfs_preload::ring::{MAPPED_LEN, Ring};
+use plaitfs_lanes::ring::{MAPPED_LEN, Ring};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 

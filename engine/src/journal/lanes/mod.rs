@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use parking_lot::MutexGuard;
 use plaitfs_config::Records;
-use plaitfs_preload::grant::{Grant, Request};
-use plaitfs_preload::ring::{MAX_RECORD, SLOTS};
+use plaitfs_lanes::grant::{Grant, Request};
+use plaitfs_lanes::ring::{MAX_RECORD, SLOTS};
 use rustix::io::Errno;
 
 use self::drain::Scratch;

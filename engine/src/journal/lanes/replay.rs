@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use plaitfs_config::Records;
-use plaitfs_preload::ring::SLOTS;
+use plaitfs_lanes::ring::SLOTS;
 
 use super::lane::{self, Lane, Slot};
 use super::ledger::Terms;

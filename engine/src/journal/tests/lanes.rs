@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use memmap2::{MmapOptions, MmapRaw};
-use plaitfs_preload::grant::{Grant, Request};
-use plaitfs_preload::ring::{HEADER_LEN, MAPPED_LEN, Ring};
+use plaitfs_lanes::grant::{Grant, Request};
+use plaitfs_lanes::ring::{HEADER_LEN, MAPPED_LEN, Ring};
 use tempfile::TempDir;
 
 use super::*;

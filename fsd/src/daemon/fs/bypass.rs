@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use plaitfs_engine::Result;
 use plaitfs_engine::journal::{Applicant, Journal};
-use plaitfs_preload::grant::{Message, Request, socket_name};
+use plaitfs_lanes::grant::{Message, Request, socket_name};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};

@@ -12,7 +12,7 @@ use fuser::{
 };
 use plaitfs::locate::MOUNT_XATTR;
 use plaitfs_client::wire;
-use plaitfs_preload::grant;
+use plaitfs_lanes::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
 use super::convert::timespec;

@@ -1,5 +1,6 @@
 //! Exports a main file and its index as an ADIOS BP3 file. `docs/provenance.md` describes the result.
 
+mod group;
 mod indices;
 mod layout;
 mod output;

@@ -6,8 +6,9 @@ use std::sync::mpsc::{self, SyncSender};
 
 use rustix::io::Errno;
 
+use super::group::Group;
 use super::indices::Indices;
-use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
+use super::layout::{Attribute, Block, PAYLOAD, VARIABLES};
 use super::rows::{Census, NO_BOUNDS, Row, put_column, widen};
 use super::sink::{Sink, reserve};
 use crate::Result;

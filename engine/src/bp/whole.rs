@@ -5,8 +5,9 @@ use std::io::{self, Read, Seek, SeekFrom};
 
 use rustix::io::Errno;
 
+use super::group::Group;
 use super::indices::Indices;
-use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
+use super::layout::{Attribute, Block, PAYLOAD, VARIABLES};
 use super::rows::{Census, NO_BOUNDS, Share, put_column, widen};
 use super::sink::{Sink, reserve};
 use crate::history::History;

@@ -4,7 +4,6 @@
 
 use std::fmt;
 
-use super::listing::Item;
 use crate::{FileKey, RankId};
 
 /// The directory, at the top of the backing, that holds all state.
@@ -46,10 +45,6 @@ impl Name {
 
     pub fn state(key: FileKey) -> Self {
         Self(format!("{FILES}/{}", key.0))
-    }
-
-    pub fn item(key: FileKey, item: Item) -> Self {
-        Self::state(key).join(item)
     }
 
     pub fn pointer(key: FileKey) -> Self {

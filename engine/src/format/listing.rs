@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::frame::Pin;
-use super::layout::is_leftover;
+use super::layout::{Name, is_leftover};
 use crate::{Epoch, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
@@ -79,6 +79,12 @@ impl fmt::Display for Item {
             Self::Old { inode, link } => write!(f, "old.{inode}.{link}"),
             Self::Alias { key, id } => write!(f, "alias.{}.{id}", key.0),
         }
+    }
+}
+
+impl Name {
+    pub fn item(key: FileKey, item: Item) -> Self {
+        Self::state(key).join(item)
     }
 }
 

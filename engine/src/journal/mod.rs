@@ -27,10 +27,10 @@ pub use self::lanes::Applicant;
 use self::lanes::Lanes;
 use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
-pub use self::records::{Append, Call, Inquiry, MAX_HELD_LINE, MAX_WRITE, Sequel, Source};
+pub use self::records::{Append, MAX_HELD_LINE, MAX_WRITE, Sequel};
 pub use self::recover::Damage;
 use self::stream::Stream;
-pub use self::stream::{Host, RecordInfo, StreamInfo};
+pub use self::stream::{Call, Host, Inquiry, RecordInfo, Source, StreamInfo};
 use crate::format::listing::Head;
 use crate::{Error, FileId, FileKey, Losses, Stamp, StreamId};
 

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::entry::{Header, Kind};
 use super::log::{Location, Log};
-use super::stream::{Place, Stream};
+use super::stream::{Call, Draft, Inquiry, OpenCall, Place, Source, Stream};
 use super::{Inner, Refusal};
 use crate::format::Writer;
 use crate::{Error, Stamp};
@@ -18,28 +18,6 @@ pub const MAX_WRITE: u64 = 256 << 20;
 
 /// A partial line longer than this is merged as it is.
 pub const MAX_HELD_LINE: u64 = 1 << 20;
-
-/// One process writing through one open file. Each has its own draft.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
-    pub handle: u64,
-    pub process: u64,
-}
-
-/// A system call that the kernel may deliver in several pieces. These methods run under the journal's
-/// lock, and must not wait.
-pub trait Call: Send {
-    /// Whether it is known to have.
-    fn has_returned(&self) -> bool;
-
-    /// A way to bring that knowledge up to date, if it can lag.
-    fn inquiry(&self) -> Option<Inquiry> {
-        None
-    }
-}
-
-/// Runs with the journal unlocked.
-pub type Inquiry = Box<dyn FnOnce()>;
 
 /// Whether more pieces of the same call may follow this one.
 pub enum Sequel {
@@ -75,32 +53,6 @@ impl<'a> Append<'a> {
             sequel: Sequel::None,
         }
     }
-}
-
-#[derive(Default)]
-pub struct Draft {
-    pub number: u32,
-    parts_made: u64,
-    pub parts: Vec<Location>,
-    len: u64,
-    /// How many parts, and bytes, make a record once the call that brought them has returned.
-    ready: (usize, u64),
-    /// The number of parts from before the latest call, and the bytes that it has brought.
-    before_call: usize,
-    call_len: u64,
-    stamp: Stamp,
-}
-
-impl Draft {
-    pub fn ready_bytes(&self) -> u64 {
-        self.ready.1
-    }
-}
-
-/// The latest call, if it may not have returned. The kernel lets one call at a time append to a file.
-pub struct OpenCall {
-    pub source: Source,
-    call: Box<dyn Call>,
 }
 
 impl Inner {

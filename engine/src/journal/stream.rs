@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::batch;
 use super::entry::{Header, Kind, Seal, footprint};
 use super::log::{Location, Log};
-use super::records::{Draft, OpenCall, Source};
 use crate::format::Writer;
 use crate::{Epoch, Error, FileId, FileKey, Stamp, StreamId};
 
@@ -41,6 +40,49 @@ pub struct RecordInfo {
     #[serde(with = "postcard::fixint::le")]
     pub crc: u32,
     pub writer: Writer,
+}
+
+/// One process writing through one open file. Each has its own draft.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub handle: u64,
+    pub process: u64,
+}
+
+/// A system call that the kernel may deliver in several pieces. These methods run under the journal's
+/// lock, and must not wait.
+pub trait Call: Send {
+    /// Whether it is known to have.
+    fn has_returned(&self) -> bool;
+
+    /// A way to bring that knowledge up to date, if it can lag.
+    fn inquiry(&self) -> Option<Inquiry> {
+        None
+    }
+}
+
+/// Runs with the journal unlocked.
+pub type Inquiry = Box<dyn FnOnce()>;
+
+/// A source's bytes that are not yet a record.
+#[derive(Default)]
+pub struct Draft {
+    pub number: u32,
+    pub parts_made: u64,
+    pub parts: Vec<Location>,
+    pub len: u64,
+    /// How many parts, and bytes, make a record once the call that brought them has returned.
+    pub ready: (usize, u64),
+    /// The number of parts from before the latest call, and the bytes that it has brought.
+    pub before_call: usize,
+    pub call_len: u64,
+    pub stamp: Stamp,
+}
+
+/// The latest call, if it may not have returned. The kernel lets one call at a time append to a file.
+pub struct OpenCall {
+    pub source: Source,
+    pub call: Box<dyn Call>,
 }
 
 /// A sealed part.
@@ -117,12 +159,8 @@ impl Stream {
 
     /// Bytes that are, or are about to be, sealed and unmerged.
     pub fn pending(&self) -> u64 {
-        self.sealed()
-            + self
-                .open_call
-                .as_ref()
-                .and_then(|call| self.drafts.get(&call.source))
-                .map_or(0, Draft::ready_bytes)
+        let draft = self.open_call.as_ref().and_then(|call| self.drafts.get(&call.source));
+        self.sealed() + draft.map_or(0, |draft| draft.ready.1)
     }
 
     /// The room that a part of this stream needs in the segment being filled.

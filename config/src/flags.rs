@@ -23,7 +23,7 @@ pub struct Flags {
     /// How often a file with readers or several writers is merged [default: 100ms]
     #[arg(long, value_name = "DURATION")]
     pub interval: Option<String>,
-    /// Aggregators divide a main file at multiples of this [default: 1MiB]
+    /// Builders divide a main file at multiples of this [default: 1MiB]
     #[arg(long, value_name = "SIZE")]
     pub stripe_size: Option<String>,
     /// The most ranks that write one epoch [default: 4]

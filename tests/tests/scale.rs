@@ -50,8 +50,8 @@ fn sixty_four_ranks_merge_through_the_tree_and_go_round_a_dead_relay() {
     let statuses: Vec<_> = cluster.ranks.iter().map(|rank| rank.status()).collect();
     let owner = (0..RANKS).max_by_key(|rank| statuses[*rank].counters.epochs).unwrap();
     let written = |rank: usize| statuses[rank].counters.aggregated_bytes;
-    let mergers = (0..RANKS).filter(|rank| written(*rank) > 0).count();
-    assert!(written(owner) == 0 && mergers > 1, "the owner did not leave the merge to mergers");
+    let builders = (0..RANKS).filter(|rank| written(*rank) > 0).count();
+    assert!(written(owner) == 0 && builders > 1, "the owner did not leave the merge to builders");
     let measured = statuses[owner].peers.iter().filter_map(|peer| peer.clock_error_ns).max();
     assert!(measured.is_some_and(|error| error > 0), "{:?}", statuses[owner].peers);
 

@@ -14,7 +14,7 @@ use super::sink::{Sink, reserve};
 use crate::Result;
 use crate::history::{Contents, History};
 
-/// An epoch with more rows becomes several steps. Only the largest that mergers make have more.
+/// An epoch with more rows becomes several steps. Only the largest that builders make have more.
 const MAX_ROWS: usize = 1 << 19;
 
 /// The rows that are worth handing from one thread to the other.

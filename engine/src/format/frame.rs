@@ -153,7 +153,7 @@ pub enum Work {
     Move {
         old: Pin,
     },
-    /// An append that mergers staged, with an index entry for each one's range.
+    /// An append that builders staged, with an index entry for each one's share.
     AppendRanges {
         blocks: Vec<Block>,
         entries: Vec<Block>,

@@ -51,7 +51,7 @@ impl Entry {
     }
 }
 
-/// The records of one epoch, or of one merger's range of it, which lie end to end in the main file.
+/// The records of one epoch, or of one builder's share of it, which lie end to end in the main file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     pub summary: Summary,

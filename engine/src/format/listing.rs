@@ -194,7 +194,7 @@ impl Listing {
         .max_by_key(|pin| pin.epoch)
     }
 
-    /// How much of a file may be shown, given a size read *before* this listing. Aggregators write
+    /// How much of a file may be shown, given a size read *before* this listing. Builders write
     /// side by side, so the rest may have holes.
     pub fn visible_len(&self, size: u64) -> u64 {
         match self.head() {

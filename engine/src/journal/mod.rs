@@ -27,7 +27,7 @@ pub use self::lanes::Applicant;
 use self::lanes::Lanes;
 use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
-pub use self::records::{Append, MAX_HELD_LINE, MAX_WRITE, Sequel};
+pub use self::records::{Append, MAX_HELD_LINE, MAX_WRITE, More};
 pub use self::recover::Damage;
 use self::stream::Stream;
 pub use self::stream::{Call, Host, Inquiry, RecordInfo, Source, StreamInfo};
@@ -112,7 +112,7 @@ impl Journal {
         if append.bytes.is_empty() {
             return Ok(());
         }
-        if !matches!(append.sequel, Sequel::None) {
+        if !matches!(append.more, More::No) {
             // Another thread's records must not come between the pieces in their shared draft.
             inner.revoke_sources(id, false, |source| source == append.source);
         }

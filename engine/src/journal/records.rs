@@ -20,8 +20,8 @@ pub const MAX_WRITE: u64 = 256 << 20;
 pub const MAX_HELD_LINE: u64 = 1 << 20;
 
 /// Whether more pieces of the same call may follow this one.
-pub enum Sequel {
-    None,
+pub enum More {
+    No,
     Possible(Box<dyn Call>),
     /// The piece has the greatest size that the kernel sends.
     Likely(Box<dyn Call>),
@@ -36,7 +36,7 @@ pub struct Append<'a> {
     /// The previous piece from this source belongs to the same call.
     pub continues: bool,
     /// Taken when the append succeeds.
-    pub sequel: Sequel,
+    pub more: More,
 }
 
 impl<'a> Append<'a> {
@@ -50,7 +50,7 @@ impl<'a> Append<'a> {
             stamp,
             bytes,
             continues: false,
-            sequel: Sequel::None,
+            more: More::No,
         }
     }
 }
@@ -71,9 +71,7 @@ impl Inner {
         }
         let whole = stream.whole_records_in(append.records, append.bytes);
         let simple = whole == append.bytes.len() && whole <= log.geometry.max_part();
-        if simple
-            && matches!(append.sequel, Sequel::None)
-            && !stream.drafts.contains_key(&append.source)
+        if simple && matches!(append.more, More::No) && !stream.drafts.contains_key(&append.source)
         {
             return self.append_record(serial, append);
         }
@@ -81,9 +79,9 @@ impl Inner {
 
         let (stream, log) = self.stream_and_log(serial);
         stream.open_call = None;
-        match std::mem::replace(&mut append.sequel, Sequel::None) {
-            Sequel::None => stream.seal_ready(log, append.source),
-            Sequel::Possible(call) | Sequel::Likely(call) => {
+        match std::mem::replace(&mut append.more, More::No) {
+            More::No => stream.seal_ready(log, append.source),
+            More::Possible(call) | More::Likely(call) => {
                 stream.open_call = Some(OpenCall { source: append.source, call });
             }
         }
@@ -151,8 +149,7 @@ impl Inner {
             Ok(())
         };
 
-        let kind =
-            if matches!(append.sequel, Sequel::Likely(_)) { Kind::Piece } else { Kind::Part };
+        let kind = if matches!(append.more, More::Likely(_)) { Kind::Piece } else { Kind::Part };
         let (records, rest) = append.bytes.split_at(whole);
         let parts = records.chunks(max_part).map(|part| (part, true));
         for (part, completes) in parts.chain(rest.chunks(max_part).map(|part| (part, false))) {

@@ -28,12 +28,12 @@ type Segments = Vec<(u32, Vec<u8>)>;
 struct TestCall(Arc<AtomicBool>);
 
 impl TestCall {
-    fn likely(&self) -> Sequel {
-        Sequel::Likely(Box::new(self.clone()))
+    fn likely(&self) -> More {
+        More::Likely(Box::new(self.clone()))
     }
 
-    fn possible(&self) -> Sequel {
-        Sequel::Possible(Box::new(self.clone()))
+    fn possible(&self) -> More {
+        More::Possible(Box::new(self.clone()))
     }
 
     fn finish(&self) {
@@ -98,10 +98,10 @@ impl Fixture {
         source: Source,
         text: &str,
         continues: bool,
-        sequel: Sequel,
+        more: More,
     ) -> Result<(), Refusal> {
         let whole = Append::whole(Writer::default(), NOW, text.as_bytes());
-        let mut append = Append { source, records: self.records, continues, sequel, ..whole };
+        let mut append = Append { source, records: self.records, continues, more, ..whole };
         self.journal.append(self.stream, &mut append).inspect_err(|refusal| {
             if let Refusal::Failed(error) = refusal {
                 self.journal.abandon(self.stream, &append, error);
@@ -110,7 +110,7 @@ impl Fixture {
     }
 
     fn try_write(&self, source: Source, text: &str) -> Result<(), Refusal> {
-        self.piece(source, text, false, Sequel::None)
+        self.piece(source, text, false, More::No)
     }
 
     fn write(&self, source: Source, text: &str) {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::format::Writer;
 use plaitfs_engine::format::listing::Item;
-use plaitfs_engine::journal::{Append, Call, Refusal, Sequel, Source};
+use plaitfs_engine::journal::{Append, Call, More, Refusal, Source};
 use plaitfs_engine::protocol::{Command, Edit, Outcome};
 use plaitfs_engine::{FileKey, StreamId};
 
@@ -192,10 +192,10 @@ impl Open {
                     .await?;
             }
             let call = Box::new(returned.clone());
-            let sequel =
-                if piece.ends_with(b"\n") { Sequel::Possible(call) } else { Sequel::Likely(call) };
+            let more =
+                if piece.ends_with(b"\n") { More::Possible(call) } else { More::Likely(call) };
             let whole = Append::whole(writer, mount.stamp(), piece);
-            let mut append = Append { source, continues: count > 0, sequel, ..whole };
+            let mut append = Append { source, continues: count > 0, more, ..whole };
             while let Err(refusal) = journal.append(stream, &mut append) {
                 if let Refusal::Failed(error) = &refusal {
                     journal.abandon(stream, &append, error);

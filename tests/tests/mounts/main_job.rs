@@ -131,7 +131,7 @@ fn tail_follows_a_writer_on_another_rank() {
 }
 
 #[test]
-fn a_large_epoch_uses_several_aggregators_and_both_rails() {
+fn a_large_epoch_uses_several_builders_and_both_rails() {
     const TOTAL: u64 = 4 * 8 * 1_000_000;
     // The long interval leaves the merge to the sync, so that the epoch is a large one.
     let cluster = Cluster::of(4).config("merge.interval = '1min'").start();

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::lane::{Lane, Slot};
 use crate::journal::batch::Row;
 use crate::journal::entry::{ALIGN, HEADER_LEN};
-use crate::journal::{Append, Inner, Journal, Refusal, Sequel};
+use crate::journal::{Append, Inner, Journal, More, Refusal};
 use crate::{Error, Stamp};
 
 /// A batch stays in the processor's cache while it is summed and copied.
@@ -201,8 +201,8 @@ impl Inner {
         self.lane(id).ledger.begin(goal, at, len);
         let (stream, log) = self.stream_and_log(serial);
         let outcome = if table.is_empty() {
-            let (bytes, sequel) = (&bytes[..len], Sequel::None);
-            let append = Append { source, writer, records, stamp, bytes, continues: false, sequel };
+            let (bytes, more) = (&bytes[..len], More::No);
+            let append = Append { source, writer, records, stamp, bytes, continues: false, more };
             self.append_beside_call(serial, append)
         } else {
             stream.push_batch(log, writer, &bytes[..len + table.len()], len);

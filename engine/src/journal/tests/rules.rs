@@ -83,7 +83,7 @@ fn the_pieces_of_one_call_make_one_record() {
     file.piece(FIRST, "one ", false, call.likely()).unwrap();
     file.piece(FIRST, "two ", true, call.possible()).unwrap();
     assert_eq!(file.merge(), NOTHING);
-    file.piece(FIRST, "three", true, Sequel::None).unwrap();
+    file.piece(FIRST, "three", true, More::No).unwrap();
     assert_eq!(file.merge(), ["one two three"]);
 }
 
@@ -105,7 +105,7 @@ fn a_cut_inquires_after_a_call_with_the_journal_unlocked() {
     }
     let file = Arc::new(Fixture::new(SMALL, Records::Writes));
     let call = Lagging(TestCall::default(), file.clone());
-    file.piece(FIRST, "one", false, Sequel::Possible(Box::new(call))).unwrap();
+    file.piece(FIRST, "one", false, More::Possible(Box::new(call))).unwrap();
     assert_eq!(file.merge(), ["one"]);
 }
 
@@ -124,7 +124,7 @@ fn the_lines_of_a_split_call_stay_together() {
     let (file, call) = (Fixture::new(SMALL, Records::Lines), TestCall::default());
     file.piece(FIRST, "a\nb", false, call.likely()).unwrap();
     assert_eq!(file.merge(), NOTHING);
-    file.piece(FIRST, "\nc", true, Sequel::None).unwrap();
+    file.piece(FIRST, "\nc", true, More::No).unwrap();
     assert_eq!(file.merge(), ["a\nb\n"]);
 }
 

@@ -195,8 +195,7 @@ impl Fs {
         let stamp = Stamp::now();
         let writer = self.writers.writer(caller, piece.process, stamp);
         let last = node.last_call.lock().clone();
-        let (continues, sequel, mut call) =
-            self.callers.examine(caller, last.as_ref(), bytes.len());
+        let (continues, more, mut call) = self.callers.examine(caller, last.as_ref(), bytes.len());
         let source = Source { handle: handle.id, process: piece.process };
         take(
             &mut Append {
@@ -206,7 +205,7 @@ impl Fs {
                 stamp,
                 bytes,
                 continues,
-                sequel,
+                more,
             },
             &mut call,
         )?;

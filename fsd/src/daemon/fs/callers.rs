@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use plaitfs_engine::journal::{Call, Inquiry, Sequel};
+use plaitfs_engine::journal::{Call, Inquiry, More};
 use rustix::io::Errno;
 
 use super::nodes::Node;
@@ -183,7 +183,7 @@ impl Callers {
         caller: &Caller,
         last: Option<&LastCall>,
         len: usize,
-    ) -> (bool, Sequel, Option<LastCall>) {
+    ) -> (bool, More, Option<LastCall>) {
         let last =
             last.filter(|last| last.0.thread == caller.thread && !last.0.returned.load(Relaxed));
         let (may_be_split, full) = (len >= self.max_pages.load(Relaxed), len == self.max_write());
@@ -193,7 +193,7 @@ impl Callers {
             _ => last.0.full,
         });
         if !(full || (may_be_split && count.is_some())) {
-            return (continues, Sequel::None, None);
+            return (continues, More::No, None);
         }
         let delivered = len + last.filter(|_| continues).map_or(0, |last| last.0.delivered);
         let call = LastCall(Arc::new(CallState {
@@ -208,7 +208,7 @@ impl Callers {
             probers: self.probers.clone(),
         }));
         let probe = Box::new(call.clone());
-        (continues, if full { Sequel::Likely(probe) } else { Sequel::Possible(probe) }, Some(call))
+        (continues, if full { More::Likely(probe) } else { More::Possible(probe) }, Some(call))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::table::{Table, Target};
 
 const RECORD: usize = 250_000;
 
-/// The two ranks' records alternate, so the one aggregator must fetch half of every epoch, and the rails
+/// The two ranks' records alternate, so the one builder must fetch half of every epoch, and the rails
 /// are busy in one direction only.
 const CONFIG: &str = "merge.aggregators = 1";
 

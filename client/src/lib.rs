@@ -75,6 +75,8 @@ mod error;
 mod file;
 mod group;
 mod handle;
+#[doc(hidden)]
+pub mod launcher;
 mod queue;
 mod request;
 mod view;

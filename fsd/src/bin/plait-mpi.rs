@@ -21,8 +21,6 @@ use serde_json::Value;
 
 /// For every rank to start and mount.
 const DEADLINE: Duration = Duration::from_secs(120);
-/// What launchers say the job's size is.
-const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
 /// A rank's host, and its card or its error.
 type Verdict = (String, Result<Value>);
@@ -51,9 +49,9 @@ fn mount(foreground: bool) -> Result<ExitCode> {
 
     let universe = mpi::initialize().ok_or_else(|| invalid("MPI is already initialised"))?;
     let world = universe.world();
-    let launched =
-        SIZE_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse::<i32>().ok());
-    if let Some(size) = launched.filter(|size| *size > 1 && world.size() == 1) {
+    if let Some(size) =
+        plaitfs_client::launcher::step_size().filter(|size| *size > 1 && world.size() == 1)
+    {
         let library = mpi::environment::library_version().unwrap_or_default();
         let library = library.lines().next().unwrap_or_default().trim_end_matches('\0');
         return Err(invalid(format!(

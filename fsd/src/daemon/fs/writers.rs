@@ -13,9 +13,6 @@ use plaitfs_engine::format::Writer;
 
 use super::Caller;
 
-/// In order of precedence: an `mpirun` inside a batch job inherits the job's own `SLURM_PROCID`.
-const RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
-
 /// A thread id may be used again.
 const WRITER_LIFE: Duration = Duration::from_secs(1);
 /// No process execs, and so changes its environment, between two writes that are closer than this.
@@ -62,7 +59,7 @@ impl Caller {
         let (file, mut text) =
             (File::open(format!("/proc/{}/environ", self.thread)).ok(), Vec::with_capacity(8192));
         file.iter().for_each(|mut file| _ = file.read_to_end(&mut text));
-        (task_in(&text), file)
+        (plaitfs_client::launcher::task(&text), file)
     }
 }
 
@@ -98,25 +95,4 @@ impl Writers {
         let known = *self.known.lock().get(&caller.thread)?;
         (Stamp::now().since(known.wrote) < WRITER_LIFE).then_some(known.process)
     }
-}
-
-fn task_in(environment: &[u8]) -> Option<u32> {
-    let number = |name: &str| {
-        let value = |entry: &[u8]| {
-            str::from_utf8(entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?)
-                .ok()?
-                .parse()
-                .ok()
-        };
-        environment.split(|byte| *byte == 0).find_map(value)
-    };
-    let (rank, element) =
-        (RANK_VARIABLES.into_iter().find_map(number), number("SLURM_ARRAY_TASK_ID"));
-    // In an array of jobs of one task each, it is the element that tells them apart.
-    let lone = rank == Some(0)
-        && ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
-            .into_iter()
-            .filter_map(number)
-            .all(|size| size == 1);
-    element.filter(|_| lone).or(rank).or(element)
 }

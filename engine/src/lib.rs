@@ -5,6 +5,7 @@
 //!
 //! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
+pub mod access;
 pub mod backing;
 pub mod bp;
 pub mod catalog;

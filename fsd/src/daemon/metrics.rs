@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use plaitfs::report::RankReport;
+use plaitfs::report::{RailReport, RankReport};
 use plaitfs_config::Config;
 use plaitfs_engine::{Context, Result};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -73,8 +73,11 @@ fn render(report: &RankReport) -> String {
             };
         }
     };
-    let (counters, merge) = (report.counters, report.counters.merge);
-    let seconds = |nanos: u64| nanos as f64 / 1e9;
+    let (counters, merge, journal) = (report.counters, report.counters.merge, &report.journal);
+    let peers = || report.peers.iter();
+    let silent = peers().filter(|peer| !peer.reachable).count() as u64;
+    let sick = peers().filter(|peer| peer.sick).count() as u64;
+    let clock_error = peers().filter_map(|peer| peer.clock_error_ns).max().unwrap_or(0);
     let info = [
         label("rank", report.rank),
         label("host", &report.host),
@@ -86,86 +89,62 @@ fn render(report: &RankReport) -> String {
         (
             "appended_records_total",
             "Write calls taken into the journal.",
-            counters.appended_records as f64,
+            counters.appended_records,
         ),
         (
             "bypassed_records_total",
             "Those of the write calls that bypassed the kernel.",
-            counters.bypassed_records as f64,
+            counters.bypassed_records,
         ),
-        ("appended_bytes_total", "Bytes taken into the journal.", counters.appended_bytes as f64),
-        (
-            "journal_seconds_total",
-            "Time that appends spent in the daemon.",
-            seconds(counters.journal_ns),
-        ),
-        ("exchanged_bytes_total", "Bytes collected from journals.", merge.exchanged_bytes as f64),
-        ("exchange_seconds_total", "Time spent collecting them.", seconds(merge.exchange_ns)),
-        ("staged_bytes_total", "Bytes written to the stage log.", merge.staged_bytes as f64),
-        ("stage_seconds_total", "Time spent staging.", seconds(merge.stage_ns)),
-        ("aggregated_bytes_total", "Bytes written to main files.", merge.aggregated_bytes as f64),
-        ("write_seconds_total", "Time spent writing main files.", seconds(merge.write_ns)),
-        ("epochs_total", "Epochs decided.", merge.epochs as f64),
-        ("lost_bytes_total", "Bytes put in lost+found.", merge.lost_bytes as f64),
+        ("appended_bytes_total", "Bytes taken into the journal.", counters.appended_bytes),
+        ("journal_seconds_total", "Time that appends spent in the daemon.", counters.journal_ns),
+        ("exchanged_bytes_total", "Bytes collected from journals.", merge.exchanged_bytes),
+        ("exchange_seconds_total", "Time spent collecting them.", merge.exchange_ns),
+        ("staged_bytes_total", "Bytes written to the stage log.", merge.staged_bytes),
+        ("stage_seconds_total", "Time spent staging.", merge.stage_ns),
+        ("aggregated_bytes_total", "Bytes written to main files.", merge.aggregated_bytes),
+        ("write_seconds_total", "Time spent writing main files.", merge.write_ns),
+        ("epochs_total", "Epochs decided.", merge.epochs),
+        ("lost_bytes_total", "Bytes put in lost+found.", merge.lost_bytes),
         (
             "stripe_read_bytes_total",
             "Bytes of collective reads that came from the backing.",
-            merge.stripe_read_bytes as f64,
+            merge.stripe_read_bytes,
         ),
         (
             "stripe_received_bytes_total",
             "Bytes of collective reads that came from peers.",
-            merge.stripe_received_bytes as f64,
+            merge.stripe_received_bytes,
         ),
         (
             "refused_packets_total",
             "Packets dropped as forged, malformed or replayed.",
-            report.refused_packets as f64,
+            report.refused_packets,
         ),
-        ("journal_used_bytes", "Journal space in use.", report.journal.used_bytes as f64),
-        ("journal_max_bytes", "Journal space allowed.", report.journal.max_bytes as f64),
-        ("journal_lanes", "Processes that bypass the kernel now.", report.journal.lanes as f64),
-        ("backlog_bytes", "Bytes appended and not yet merged.", report.backlog_bytes as f64),
-        (
-            "merge_delay_seconds",
-            "How long records last waited to be merged.",
-            seconds(merge.merge_delay_ns),
-        ),
-        ("files", "Files being appended to.", report.files as f64),
-        (
-            "silent_peers",
-            "Peers that do not answer.",
-            report.peers.iter().filter(|peer| !peer.reachable).count() as f64,
-        ),
-        (
-            "sick_peers",
-            "Peers whose view of the backing has lately hung or failed.",
-            report.peers.iter().filter(|peer| peer.sick).count() as f64,
-        ),
+        ("journal_used_bytes", "Journal space in use.", journal.used_bytes),
+        ("journal_max_bytes", "Journal space allowed.", journal.max_bytes),
+        ("journal_lanes", "Processes that bypass the kernel now.", journal.lanes),
+        ("backlog_bytes", "Bytes appended and not yet merged.", report.backlog_bytes),
+        ("merge_delay_seconds", "How long records last waited to be merged.", merge.merge_delay_ns),
+        ("files", "Files being appended to.", report.files),
+        ("silent_peers", "Peers that do not answer.", silent),
+        ("sick_peers", "Peers whose view of the backing has lately hung or failed.", sick),
         (
             "sick",
             "Whether this rank's view of the backing hangs or fails.",
-            f64::from(report.sickness.is_some()),
+            report.sickness.is_some().into(),
         ),
-        (
-            "clock_error_seconds",
-            "The greatest clock error towards a peer.",
-            seconds(report.peers.iter().filter_map(|peer| peer.clock_error_ns).max().unwrap_or(0)),
-        ),
+        ("clock_error_seconds", "The greatest clock error towards a peer.", clock_error),
     ] {
-        family(name, help, vec![(String::new(), value)]);
+        let unit = if name.contains("_seconds") { 1e9 } else { 1.0 };
+        family(name, help, vec![(String::new(), value as f64 / unit)]);
     }
-    let rails = |value: fn(&plaitfs::report::RailReport) -> u64| {
-        report
-            .rails
-            .iter()
-            .map(|rail| {
-                (
-                    [label("rail", &rail.name), label("address", &rail.address)].join(","),
-                    value(rail) as f64,
-                )
-            })
-            .collect()
+    let rails = |value: fn(&RailReport) -> u64| {
+        let sample = |rail: &RailReport| {
+            let labels = [label("rail", &rail.name), label("address", &rail.address)];
+            (labels.join(","), value(rail) as f64)
+        };
+        report.rails.iter().map(sample).collect()
     };
     let incidents =
         report.incidents.iter().map(|(kind, count)| (label("kind", kind), *count as f64));

@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
 
-use plaitfs_engine::backing::{Backing, Output};
+use plaitfs_config::Config;
+use plaitfs_engine::backing::{Backing, Output, random_bytes};
+use plaitfs_engine::journal::Journal;
 use plaitfs_engine::protocol::{Action, Command, Event, Outcome, Rank, Status};
-use plaitfs_engine::{Error, FileKey, Result, Stamp};
+use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
@@ -26,16 +29,28 @@ enum Input {
 #[derive(Clone)]
 pub struct Engine(mpsc::UnboundedSender<Input>);
 
-pub struct Inputs(mpsc::UnboundedReceiver<Input>);
-
-fn stopped() -> Error {
-    Error::new(Errno::SHUTDOWN, "the rank has stopped")
-}
-
 impl Engine {
-    pub fn new() -> (Self, Inputs) {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        (Self(sender), Inputs(receiver))
+    /// Runs a rank's protocol as a task of this thread's `LocalSet`.
+    pub fn start(
+        me: RankId,
+        config: &Config,
+        journal: &Arc<Journal>,
+        backing: &Arc<Backing>,
+        network: Option<Network>,
+    ) -> Self {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        let waker = sender.clone();
+        journal.set_waker(move || drop(waker.send(Input::Journal)));
+        let seed = u64::from_le_bytes(random_bytes());
+        let rank = Rank::new(me, (&config.merge).into(), journal.clone(), seed);
+        tokio::task::spawn_local(drive(
+            rank,
+            Self(sender.clone()),
+            inputs,
+            backing.clone(),
+            network,
+        ));
+        Self(sender)
     }
 
     /// `then` runs on the protocol's thread, so it must not block.
@@ -43,14 +58,21 @@ impl Engine {
         let _ = self.0.send(Input::Command(command, Box::new(then)));
     }
 
+    /// For a thread that may block. What `then` makes of an outcome is dropped if nobody waits for it.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        command: Command,
+        then: impl FnOnce(Outcome) -> T + Send + 'static,
+    ) -> Receiver<Result<T>> {
+        let (sender, answer) = sync_channel(1);
+        self.submit(command, move |outcome| drop(sender.send(outcome.map(then))));
+        answer
+    }
+
     pub async fn command(&self, command: Command) -> Result<Outcome> {
         let (sender, outcome) = oneshot::channel();
         self.submit(command, |outcome| drop(sender.send(outcome)));
-        outcome.await.map_err(|_| stopped())?
-    }
-
-    pub fn journal_changed(&self) {
-        let _ = self.0.send(Input::Journal);
+        outcome.await.map_err(|_| Error::new(Errno::SHUTDOWN, "the rank has stopped"))?
     }
 
     async fn query<T: Default>(&self, input: fn(oneshot::Sender<T>) -> Input) -> T {
@@ -69,10 +91,10 @@ impl Engine {
     }
 }
 
-pub async fn drive(
+async fn drive(
     mut rank: Rank,
     engine: Engine,
-    Inputs(mut inputs): Inputs,
+    mut inputs: mpsc::UnboundedReceiver<Input>,
     backing: Arc<Backing>,
     network: Option<Network>,
 ) {

@@ -17,12 +17,12 @@ use plaitfs_engine::catalog::Catalog;
 use plaitfs_engine::format::VERSION;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::journal::{Damage, Geometry, HeapStorage, Journal, JournalDir, Usage};
-use plaitfs_engine::protocol::{self, Command};
+use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
 use rustix::io::Errno;
 
 use self::heartbeat::Heartbeat;
-use crate::driver::{Engine, drive};
+use crate::driver::Engine;
 use crate::network::{Network, RankCard};
 
 /// In the journal directory.
@@ -135,22 +135,8 @@ impl Rank {
         let found = journal.usage();
         let damage = describe_damage(&card.journal_dir, &damage);
 
-        let (journal, (engine, inputs)) = (Arc::new(journal), Engine::new());
-        let waker = engine.clone();
-        journal.set_waker(move || waker.journal_changed());
-        let protocol = protocol::Rank::new(
-            me,
-            (&config.merge).into(),
-            journal.clone(),
-            u64::from_le_bytes(random_bytes()),
-        );
-        tokio::task::spawn_local(drive(
-            protocol,
-            engine.clone(),
-            inputs,
-            backing.clone(),
-            network.clone(),
-        ));
+        let journal = Arc::new(journal);
+        let engine = Engine::start(me, config, &journal, &backing, network.clone());
         let joined = catalog.as_ref().map_or(Vec::new(), Catalog::joined_files);
         let (store, inherited) =
             (RefCell::new(dir.zip(catalog)), RefCell::new((dead.clone(), joined)));

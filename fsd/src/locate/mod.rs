@@ -23,7 +23,7 @@ pub const MOUNT_XATTR: &str = plaitfs_client::wire::MOUNT_XATTR;
 /// A daemon answers for the attribute at once, unless it is suspended or its backing hangs.
 const ANSWER_TIME: Duration = Duration::from_secs(20);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MountInfo {
     pub backing: PathBuf,
     pub mountpoint: PathBuf,

@@ -1,72 +1,51 @@
 //! The filesystem that a mount shows: the backing, with appends diverted to the journal.
 //!
-//! Methods here may block. `fuse/` translates the kernel's requests to them, and chooses the thread.
+//! Each part keeps its state to itself, and calls only those before it in [`Fs`]. Their methods may block.
+//! `fuse/` translates the kernel's requests to them, and chooses the thread.
 
-mod append;
-mod attrs;
-mod bypass;
-mod callers;
-mod contents;
-mod handles;
-mod listings;
+mod appends;
+mod caller;
+mod files;
 mod locks;
-mod moves;
 mod names;
-mod nesting;
-mod nodes;
-mod owners;
-mod probes;
-mod pulse;
 mod sharing;
-mod threads;
-mod unlocking;
+#[cfg(test)]
+mod tests;
 mod waits;
-mod writers;
-mod xattrs;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Mutex, RwLock};
 use plaitfs::locate::MountInfo;
 use plaitfs_config::FileRules;
 use plaitfs_engine::backing::Backing;
 use plaitfs_engine::journal::Journal;
-use plaitfs_engine::{RankId, Result, Stamp};
+use plaitfs_engine::{RankId, Result};
+use plaitfs_lanes::grant::Message;
+use rustix::io::Errno;
 
-pub use self::append::Piece;
-pub use self::attrs::{Attr, Changes};
-pub use self::listings::Listed;
+use self::appends::Appends;
+pub use self::appends::Piece;
+pub use self::caller::Caller;
+pub use self::files::Attr;
+use self::files::Files;
+use self::locks::{Closed, Locks};
 pub use self::locks::{Lock, Range};
-pub use self::names::Created;
-pub use self::waits::Caller;
+use self::names::Names;
+pub use self::names::{Changes, Created, Listed};
+use self::sharing::Sharing;
+use self::waits::Waits;
 use crate::driver::Engine;
 
 pub struct Fs {
-    backing: Arc<Backing>,
-    journal: Arc<Journal>,
-    engine: Engine,
-    rules: FileRules,
-    info: MountInfo,
-    /// Root serves other users, and acts on the backing as them.
-    site_wide: bool,
-    wall_offset: i64,
-    nodes: nodes::Nodes,
-    handles: RwLock<HashMap<u64, Arc<handles::Handle>>>,
-    dirs: Mutex<HashMap<u64, Arc<Mutex<std::os::fd::OwnedFd>>>>,
-    next_handle: AtomicU64,
-    journal_ns: AtomicU64,
-    callers: callers::Callers,
-    /// For preloaded processes to map.
-    pulse: std::fs::File,
-    kept: Arc<unlocking::Kept>,
-    waits: waits::Waits,
-    writers: writers::Writers,
-    sharing: sharing::Sharing,
+    pub waits: Arc<Waits>,
+    pub names: Arc<Names>,
+    pub appends: Arc<Appends>,
+    pub files: Arc<Files>,
+    pub locks: Locks,
+    pub sharing: Sharing,
 }
 
+/// Only the requests that take several parts.
 impl Fs {
     pub fn new(
         rank: RankId,
@@ -77,34 +56,61 @@ impl Fs {
         info: MountInfo,
         site_wide: bool,
     ) -> Result<Self> {
-        Ok(Self {
-            nodes: nodes::Nodes::new(&backing)?,
-            pulse: bypass::start(journal.clone())?,
-            kept: unlocking::Kept::tended(engine.clone())?,
-            backing,
-            journal,
-            engine,
-            rules,
-            info,
-            site_wide,
-            wall_offset: Stamp::wall_offset(),
-            handles: RwLock::default(),
-            dirs: Mutex::default(),
-            next_handle: AtomicU64::new(1),
-            journal_ns: AtomicU64::new(0),
-            callers: callers::Callers::default(),
-            waits: waits::Waits::default(),
-            writers: writers::Writers::default(),
-            sharing: sharing::Sharing::new(rank),
-        })
+        let waits = Arc::new(Waits::new(engine));
+        let names = Arc::new(Names::new(backing, waits.clone(), rank, info, site_wide)?);
+        let appends = Arc::new(Appends::new(names.clone(), waits.clone(), journal)?);
+        let files = Arc::new(Files::new(names.clone(), appends.clone(), waits.clone(), rules));
+        let locks = Locks::new(names.clone(), files.clone(), appends.clone(), waits.clone())?;
+        let sharing = Sharing::new(names.clone(), files.clone(), appends.clone(), waits.clone());
+        Ok(Self { waits, names, appends, files, locks, sharing })
     }
 
-    /// The nanoseconds that appends have spent here.
-    pub fn journal_time(&self) -> u64 {
-        self.journal_ns.load(Relaxed)
+    pub fn read(
+        &self,
+        caller: &Caller,
+        handle: u64,
+        offset: u64,
+        buffer: &mut [u8],
+        paged: bool,
+    ) -> Result<usize> {
+        let handle = self.files.handle(handle)?;
+        let line = self.sharing.read_queue(caller, &handle, buffer);
+        line.unwrap_or_else(|| self.files.read(caller, &handle, offset, buffer, paged))
     }
 
-    pub fn is_site_wide(&self) -> bool {
-        self.site_wide
+    /// Gives None if the write may have to wait, and [`Files::write`] must follow.
+    pub fn try_write(&self, caller: &Caller, piece: &Piece<&[u8]>) -> Option<Result<()>> {
+        let handle = self.files.handle(piece.handle).ok()?;
+        let gathered = self.sharing.gather(&handle, piece.bytes);
+        gathered.or_else(|| self.appends.try_append(caller, &handle.appender, piece))
+    }
+
+    pub fn grant(&self, caller: &Caller, handle: u64, message: &Message) -> Result<Message> {
+        let handle = Some(self.files.handle(handle)?).filter(|handle| !handle.reads());
+        self.appends.grant(caller, &handle.ok_or(Errno::PERM)?.appender, message)
+    }
+
+    /// A process closes a descriptor. Gives the locks that it had, too.
+    pub fn flush(
+        &self,
+        caller: &Caller,
+        handle: u64,
+        process: u64,
+    ) -> (Result<()>, Option<Closed>) {
+        let Ok(handle) = self.files.handle(handle) else { return (Ok(()), None) };
+        let flushed = self.appends.flush(caller, &handle.appender, process);
+        (flushed, self.locks.close(&handle.node, process))
+    }
+
+    /// Whether [`Fs::release`] may have to wait.
+    pub fn release_waits(&self, handle: u64) -> bool {
+        let handle = self.files.handle(handle);
+        handle.is_ok_and(|it| self.locks.begin_release(&it.node) || it.has_descriptor())
+    }
+
+    pub fn release(&self, caller: &Caller, handle: u64) {
+        if let Some(handle) = self.files.release(caller, handle) {
+            self.locks.unlock_handle(caller, &handle);
+        }
     }
 }

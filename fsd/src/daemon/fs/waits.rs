@@ -1,16 +1,17 @@
 //! Waiting on behalf of a process, in a way that a signal can end.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::atomic::AtomicUsize;
-use std::sync::mpsc::{RecvTimeoutError, sync_channel};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use plaitfs_engine::format::listing::Listing;
 use plaitfs_engine::protocol::{Command, Outcome};
-use plaitfs_engine::{Error, Result};
+use plaitfs_engine::{Error, Result, access};
 use rustix::io::Errno;
 
-use super::Fs;
+use super::caller::Caller;
+use crate::driver::Engine;
 
 pub const POLL: Duration = Duration::from_millis(50);
 
@@ -19,50 +20,40 @@ pub const POLL: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(5);
 const REMEMBERED_INTERRUPTS: usize = 4096;
 
-/// The process behind a request.
-#[derive(Clone, Copy, Debug)]
-pub struct Caller {
-    pub request: u64,
-    /// A thread id, or zero if the process is outside our pid namespace.
-    pub thread: u32,
-    pub uid: u32,
-    pub gid: u32,
-}
-
-#[derive(Default)]
 pub struct Waits {
+    engine: Engine,
     interrupted: Mutex<VecDeque<u64>>,
     /// Requests that were answered for a dying caller, and whose threads have yet to come back.
     abandoned: RwLock<BTreeSet<u64>>,
-    pub for_locks: AtomicUsize,
 }
 
-impl Caller {
-    /// The same, for waits that no signal may end. The kernel numbers its requests from 1.
-    pub fn steadfast(&self) -> Self {
-        Self { request: 0, ..*self }
+impl Waits {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, interrupted: Mutex::default(), abandoned: RwLock::default() }
     }
-}
 
-impl Fs {
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
     pub fn interrupt(&self, request: u64) {
-        let mut interrupted = self.waits.interrupted.lock();
+        let mut interrupted = self.interrupted.lock();
         interrupted.truncate(REMEMBERED_INTERRUPTS - 1);
         interrupted.push_front(request);
     }
 
-    /// Call it before a request is answered in place of its thread, and [`Fs::came_back`] when that ends.
+    /// Call it before a request is answered in place of its thread, and [`Self::came_back`] when that ends.
     pub fn abandon(&self, caller: &Caller) {
-        self.waits.abandoned.write().insert(caller.request);
+        self.abandoned.write().insert(caller.request);
     }
 
     pub fn came_back(&self, caller: &Caller) {
-        self.waits.abandoned.write().remove(&caller.request);
+        self.abandoned.write().remove(&caller.request);
     }
 
     /// Runs a step that must precede the answer, or else never happen. It must not touch the backing.
-    pub(super) fn before_answer<T>(&self, caller: &Caller, step: impl FnOnce() -> T) -> Result<T> {
-        let abandoned = self.waits.abandoned.read();
+    pub fn before_answer<T>(&self, caller: &Caller, step: impl FnOnce() -> T) -> Result<T> {
+        let abandoned = self.abandoned.read();
         if abandoned.contains(&caller.request) { Err(Errno::INTR.into()) } else { Ok(step()) }
     }
 
@@ -71,33 +62,37 @@ impl Fs {
         self.before_answer(caller, || ())
     }
 
-    pub(super) fn is_interrupted(&self, caller: &Caller) -> bool {
-        self.waits.interrupted.lock().contains(&caller.request)
-            || self.ensure_awaited(caller).is_err()
+    pub fn is_interrupted(&self, caller: &Caller) -> bool {
+        self.interrupted.lock().contains(&caller.request) || self.ensure_awaited(caller).is_err()
     }
 
     /// Fails if a wait that began at `since` should end.
-    pub(super) fn go_on(&self, caller: &Caller, since: Instant) -> Result<()> {
+    pub fn go_on(&self, caller: &Caller, since: Instant) -> Result<()> {
         if self.is_interrupted(caller) && (since.elapsed() > GRACE || caller.is_killed()) {
             return Err(Errno::INTR.into());
         }
         self.ensure_awaited(caller)
     }
 
-    pub(super) fn command(&self, caller: &Caller, command: Command) -> Result<Outcome> {
+    pub fn command(&self, caller: &Caller, command: Command) -> Result<Outcome> {
         self.command_then(caller, command, |outcome| outcome)
     }
 
+    /// Merges what all ranks have appended to a file, and says whether there could have been anything.
+    pub fn merge(&self, caller: &Caller, listing: &Listing, reading: bool) -> Result<bool> {
+        let Some(merge) = access::merge_first(listing, reading) else { return Ok(false) };
+        self.command(caller, merge).map(|_| true)
+    }
+
     /// The command goes on if the wait is interrupted, and what `then` makes of its outcome is dropped.
-    pub(super) fn command_then<T: Send + 'static>(
+    pub fn command_then<T: Send + 'static>(
         &self,
         caller: &Caller,
         command: Command,
         then: impl FnOnce(Outcome) -> T + Send + 'static,
     ) -> Result<T> {
         self.ensure_awaited(caller)?;
-        let (since, (sender, result)) = (Instant::now(), sync_channel(1));
-        self.engine.submit(command, move |outcome| drop(sender.send(outcome.map(then))));
+        let (since, result) = (Instant::now(), self.engine.ask(command, then));
         loop {
             match result.recv_timeout(POLL) {
                 Ok(result) => return result.map_err(for_a_program),
@@ -123,4 +118,9 @@ pub fn for_a_program(error: Error) -> Error {
         | E::SHUTDOWN => error,
         _ => Error::new(E::IO, error.to_string()),
     }
+}
+
+/// Lets a failure to merge pass, but not an interruption.
+pub fn unless_unmerged(merged: Result<()>) -> Result<()> {
+    merged.or_else(|error| if error.errno() == Errno::INTR { Err(error) } else { Ok(()) })
 }

@@ -23,7 +23,7 @@ impl Adapter {
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_POSIX_LOCKS;
-        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.is_site_wide());
+        wanted.set(InitFlags::FUSE_POSIX_ACL, self.fs.names.is_site_wide());
         let offered = config.capabilities();
         config
             .add_capabilities(wanted & offered)
@@ -34,7 +34,7 @@ impl Adapter {
         if offered.contains(InitFlags::FUSE_MAX_PAGES) {
             max_pages = max_pages.max(MAX_REQUEST / rustix::param::page_size());
         }
-        let max_write = self.fs.set_max_pages(max_pages) as u32;
+        let max_write = self.fs.appends.set_max_pages(max_pages) as u32;
         config
             .set_max_write(max_write)
             .map_err(|_| std::io::Error::other("max_write is out of range"))?;

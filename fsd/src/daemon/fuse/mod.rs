@@ -84,7 +84,7 @@ impl Adapter {
         let (pending, caller) = (self.pending.clone(), caller(request));
         pending.enter(caller, reply);
         self.spawn(move |fs| {
-            let outcome = fs.ensure_awaited(&caller).and_then(|()| job(fs, &caller));
+            let outcome = fs.waits.ensure_awaited(&caller).and_then(|()| job(fs, &caller));
             pending.finish::<R, T>(fs, &caller, outcome);
         });
     }

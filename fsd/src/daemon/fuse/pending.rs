@@ -59,7 +59,7 @@ impl Pending {
             let reply: Box<dyn Any> = reply;
             return reply.downcast::<R>().expect("it was entered as this").answer(fs, outcome);
         }
-        fs.came_back(caller);
+        fs.waits.came_back(caller);
         outcome.into_iter().for_each(|value| R::undo(fs, caller, value));
     }
 
@@ -79,7 +79,7 @@ impl Pending {
             }
             let mut all = self.waiting.lock();
             let Some(waiting) = all.remove(&caller.request) else { continue };
-            fs.abandon(&caller);
+            fs.waits.abandon(&caller);
             drop(all);
             self.let_go.lock().insert(caller.thread, Instant::now());
             waiting.reply.refuse(Errno::EINTR);

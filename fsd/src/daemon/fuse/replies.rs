@@ -40,7 +40,7 @@ pub trait Answer<T>: Refuse + Sized {
             Ok(value) => self.send(value),
             Err(error) => {
                 if error.errno() == Errno::STALE {
-                    fs.note_stale();
+                    fs.names.note_stale();
                 }
                 Box::new(self).refuse(fuser::Errno::from_i32(error.errno().raw_os_error()));
             }
@@ -105,7 +105,7 @@ impl Answer<Attr> for ReplyEntry {
     }
 
     fn undo(fs: &Fs, _: &Caller, attr: Attr) {
-        fs.forget(attr.id, 1);
+        fs.names.forget(attr.id, 1);
     }
 }
 
@@ -131,7 +131,7 @@ impl Answer<OpenDir> for ReplyOpen {
     }
 
     fn undo(fs: &Fs, _: &Caller, OpenDir(handle): OpenDir) {
-        fs.releasedir(handle);
+        fs.names.releasedir(handle);
     }
 }
 

@@ -40,7 +40,9 @@ impl Adapter {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        self.serve(request, reply, move |fs, caller| fs.make(caller, parent.0, &name, &what));
+        self.serve(request, reply, move |fs, caller| {
+            Ok(fs.files.attr(&fs.names.make(caller, parent.0, &name, &what)?))
+        });
     }
 
     fn remove(
@@ -52,18 +54,9 @@ impl Adapter {
         reply: ReplyEmpty,
     ) {
         let name = name.to_owned();
-        self.serve(request, reply, move |fs, caller| fs.unlink(caller, parent.0, &name, flags));
-    }
-
-    fn lock(
-        &self,
-        request: &Request,
-        handle: FileHandle,
-        lock: Lock,
-        wait: bool,
-        reply: ReplyEmpty,
-    ) {
-        self.serve_aside(request, reply, move |fs, caller| fs.lock(caller, handle.0, lock, wait));
+        self.serve(request, reply, move |fs, caller| {
+            fs.names.unlink(caller, parent.0, &name, flags)
+        });
     }
 }
 
@@ -73,17 +66,19 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, target: RequestId) -> Result<(), Errno> {
-        self.fs.interrupt(target.0);
+        self.fs.waits.interrupt(target.0);
         Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        self.serve(request, reply, move |fs, _| fs.lookup(parent.0, &name));
+        self.serve(request, reply, move |fs, _| {
+            Ok(fs.files.attr(&fs.names.lookup(parent.0, &name)?))
+        });
     }
 
     fn forget(&self, _: &Request, node: INodeNo, count: u64) {
-        self.fs.forget(node.0, count);
+        self.fs.names.forget(node.0, count);
     }
 
     fn getattr(
@@ -96,8 +91,8 @@ impl Filesystem for Adapter {
         // A read through the kernel's cache stops at the size, and shows only as this request for it.
         let reading = handle.filter(|_| !self.direct_mmap);
         self.serve(request, reply, move |fs, caller| {
-            reading.map_or(Ok(()), |handle| fs.merge_for_reader(caller, handle.0))?;
-            fs.getattr(node.0)
+            reading.map_or(Ok(()), |handle| fs.files.merge_for_reader(caller, handle.0))?;
+            fs.files.getattr(node.0)
         });
     }
 
@@ -124,20 +119,13 @@ impl Filesystem for Adapter {
             last_access: timespec(atime),
             last_modification: timespec(mtime),
         });
-        let changes = Changes {
-            mode,
-            uid,
-            gid,
-            size,
-            times,
-            handle: handle.map(|handle| handle.0),
-            drop_privileges,
-        };
-        self.serve(request, reply, move |fs, caller| fs.setattr(caller, node.0, &changes));
+        let handle = handle.map(|handle| handle.0);
+        let changes = Changes { mode, uid, gid, size, times, handle, drop_privileges };
+        self.serve(request, reply, move |fs, caller| fs.files.setattr(caller, node.0, &changes));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        self.serve(request, reply, move |fs, _| fs.readlink(node.0));
+        self.serve(request, reply, move |fs, _| fs.names.readlink(node.0));
     }
 
     fn mknod(
@@ -211,7 +199,7 @@ impl Filesystem for Adapter {
     ) {
         let (from, to) = ((parent.0, name.to_owned()), (new_parent.0, new_name.to_owned()));
         let flags = sys::RenameFlags::from_bits_retain(flags.bits());
-        self.serve(request, reply, move |fs, caller| fs.rename(caller, from, to, flags));
+        self.serve(request, reply, move |fs, caller| fs.names.rename(caller, from, to, flags));
     }
 
     fn open(
@@ -224,13 +212,12 @@ impl Filesystem for Adapter {
     ) {
         let direct_mmap = self.direct_mmap;
         self.serve(request, reply, move |fs, caller| {
-            let opened = fs.open(caller, node.0, open_flags(flags.0), drop_privileges)?;
-            let flags = if fs.is_mirror(node.0) {
-                LIKE_A_PIPE
-            } else {
-                caching(direct_mmap, opened.merging)
-            };
-            Ok(OpenFile(opened.handle, flags))
+            if fs.names.is_mirror(node.0) {
+                let opened = fs.sharing.open_queue(caller, node.0, open_flags(flags.0))?;
+                return Ok(OpenFile(opened.handle, LIKE_A_PIPE));
+            }
+            let opened = fs.files.open(caller, node.0, open_flags(flags.0), drop_privileges)?;
+            Ok(OpenFile(opened.handle, caching(direct_mmap, opened.merging)))
         });
     }
 
@@ -249,7 +236,8 @@ impl Filesystem for Adapter {
         let (name, mode, direct_mmap) =
             (name.to_owned(), Mode::from_raw_mode(mode), self.direct_mmap);
         self.serve(request, reply, move |fs, caller| {
-            let (attr, opened) = fs.create(caller, parent.0, &name, mode, open_flags(flags))?;
+            let (attr, opened) =
+                fs.files.create(caller, parent.0, &name, mode, open_flags(flags))?;
             Ok((attr, OpenFile(opened.handle, caching(direct_mmap, opened.merging))))
         });
     }
@@ -294,17 +282,19 @@ impl Filesystem for Adapter {
             drop_privileges: write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let len = bytes.len();
-        if let Some(outcome) = self.fs.try_append(&caller(request), &piece) {
+        if let Some(outcome) = self.fs.try_write(&caller(request), &piece) {
             reply.answer(&self.fs, outcome.map(|()| len));
             return self.readers.appended(node.0);
         }
         let here = |reply| {
-            self.serve_here(request, reply, |fs, caller| fs.write(caller, &piece).map(|()| len))
+            self.serve_here(request, reply, |fs, caller| {
+                fs.files.write(caller, &piece).map(|()| len)
+            })
         };
         if let Err(reply) = self.readers.try_here(reply, here) {
             let piece = piece.to_owned();
             self.serve_aside(request, reply, move |fs, caller| {
-                fs.write(caller, &piece).map(|()| len)
+                fs.files.write(caller, &piece).map(|()| len)
             });
         }
     }
@@ -322,11 +312,11 @@ impl Filesystem for Adapter {
         let Some(locks) = locks else { return reply.answer(&self.fs, flushed) };
         if pending.has_let_go(&caller) {
             reply.ok();
-            return self.close(move |fs| _ = fs.unlock_closed(&caller, locks));
+            return self.close(move |fs| _ = fs.locks.unlock_closed(&caller, locks));
         }
         pending.enter(caller, reply);
         self.close(move |fs| {
-            let unlocked = fs.unlock_closed(&caller, locks);
+            let unlocked = fs.locks.unlock_closed(&caller, locks);
             pending.finish::<ReplyEmpty, ()>(fs, &caller, flushed.and(unlocked));
         });
     }
@@ -357,7 +347,7 @@ impl Filesystem for Adapter {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, reply, move |fs, caller| fs.fsync(caller, handle.0, data_only));
+        self.serve(request, reply, move |fs, caller| fs.files.fsync(caller, handle.0, data_only));
     }
 
     fn fallocate(
@@ -372,7 +362,7 @@ impl Filesystem for Adapter {
     ) {
         let mode = sys::FallocateFlags::from_bits_retain(mode as u32);
         self.serve(request, reply, move |fs, caller| {
-            fs.fallocate(caller, handle.0, offset, len, mode)
+            fs.files.fallocate(caller, handle.0, offset, len, mode)
         });
     }
 
@@ -386,7 +376,7 @@ impl Filesystem for Adapter {
         reply: ReplyLseek,
     ) {
         self.serve(request, reply, move |fs, caller| {
-            fs.seek(caller, handle.0, offset as u64, whence == libc::SEEK_HOLE)
+            fs.files.seek(caller, handle.0, offset as u64, whence == libc::SEEK_HOLE)
         });
     }
 
@@ -403,8 +393,9 @@ impl Filesystem for Adapter {
     ) {
         if command == wire::OPCODE {
             let call = input.to_vec();
-            return self
-                .serve(request, reply, move |fs, caller| Ok(fs.share(caller, handle.0, &call)));
+            return self.serve(request, reply, move |fs, caller| {
+                Ok(fs.sharing.share(caller, handle.0, &call))
+            });
         }
         let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {
             return reply.error(Errno::ENOTTY);
@@ -415,7 +406,7 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.serve(request, reply, move |fs, caller| fs.opendir(caller, node.0).map(OpenDir));
+        self.serve(request, reply, move |fs, caller| fs.names.opendir(caller, node.0).map(OpenDir));
     }
 
     fn readdir(
@@ -427,7 +418,7 @@ impl Filesystem for Adapter {
         reply: ReplyDirectory,
     ) {
         let room = reply.remaining_capacity();
-        self.serve(request, reply, move |fs, _| fs.readdir(node.0, handle.0, offset, room));
+        self.serve(request, reply, move |fs, _| fs.names.readdir(node.0, handle.0, offset, room));
     }
 
     fn fsyncdir(
@@ -438,7 +429,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, reply, move |fs, _| fs.fsyncdir(handle.0));
+        self.serve(request, reply, move |fs, _| fs.names.fsyncdir(handle.0));
     }
 
     fn releasedir(
@@ -450,18 +441,18 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         self.close(move |fs| {
-            fs.releasedir(handle.0);
+            fs.names.releasedir(handle.0);
             reply.ok();
         });
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.serve(request, reply, move |fs, _| fs.statfs());
+        self.serve(request, reply, move |fs, _| fs.names.statfs());
     }
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let mask = sys::Access::from_bits_retain(mask.bits() as _);
-        self.serve(request, reply, move |fs, _| fs.access(node.0, mask));
+        self.serve(request, reply, move |fs, _| fs.names.access(node.0, mask));
     }
 
     fn getxattr(
@@ -474,18 +465,20 @@ impl Filesystem for Adapter {
     ) {
         // `plait status` must get this even when every other thread is stuck.
         if name == MOUNT_XATTR {
-            return reply
-                .answer(&self.fs, Xattr::fill(size, |value| self.fs.mount_xattr(node.0, value)));
+            return reply.answer(
+                &self.fs,
+                Xattr::fill(size, |value| self.fs.names.mount_xattr(node.0, value)),
+            );
         }
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Xattr::fill(size, |value| fs.getxattr(caller, node.0, &name, value))
+            Xattr::fill(size, |value| fs.names.getxattr(caller, node.0, &name, value))
         });
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
         self.serve(request, reply, move |fs, caller| {
-            Xattr::fill(size, |names| fs.listxattr(caller, node.0, names))
+            Xattr::fill(size, |names| fs.names.listxattr(caller, node.0, names))
         });
     }
 
@@ -502,13 +495,13 @@ impl Filesystem for Adapter {
         let (name, value, flags) =
             (name.to_owned(), value.to_vec(), sys::XattrFlags::from_bits_retain(flags as u32));
         self.serve(request, reply, move |fs, caller| {
-            fs.setxattr(caller, node.0, &name, &value, flags)
+            fs.names.setxattr(caller, node.0, &name, &value, flags)
         });
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.serve(request, reply, move |fs, caller| fs.removexattr(caller, node.0, &name));
+        self.serve(request, reply, move |fs, caller| fs.names.removexattr(caller, node.0, &name));
     }
 
     fn getlk(
@@ -524,7 +517,7 @@ impl Filesystem for Adapter {
         reply: ReplyLock,
     ) {
         let lock = Lock { owner: owner.0, kind, range: Some(Range { start, last }) };
-        self.serve(request, reply, move |fs, _| fs.test_lock(handle.0, lock));
+        self.serve(request, reply, move |fs, _| fs.locks.test_lock(handle.0, lock));
     }
 
     fn setlk(
@@ -540,13 +533,10 @@ impl Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.lock(
-            request,
-            handle,
-            Lock { owner: owner.0, kind, range: Some(Range { start, last }) },
-            wait,
-            reply,
-        );
+        let lock = Lock { owner: owner.0, kind, range: Some(Range { start, last }) };
+        self.serve_aside(request, reply, move |fs, caller| {
+            fs.locks.lock(caller, handle.0, lock, wait)
+        });
     }
 
     fn flock(
@@ -560,6 +550,9 @@ impl Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.lock(request, handle, Lock { owner: owner.0, kind, range: None }, wait, reply);
+        let lock = Lock { owner: owner.0, kind, range: None };
+        self.serve_aside(request, reply, move |fs, caller| {
+            fs.locks.lock(caller, handle.0, lock, wait)
+        });
     }
 }

@@ -26,10 +26,8 @@ async fn tend_readers(fs: &Arc<Fs>) {
         sleep(TICK).await;
         let fs = fs.clone();
         let tend = move || {
-            fs.drop_idle_history();
-            if fs.has_readers() {
-                fs.watch_readers();
-            }
+            fs.sharing.drop_idle_history();
+            fs.files.watch_readers();
             Ok(())
         };
         let _ = aside(tend).await;

@@ -203,7 +203,7 @@ impl Running {
 impl Mounted {
     pub async fn report(&self) -> RankReport {
         let mut report = self.rank.report().await;
-        report.counters.journal_ns = self.fs.journal_time();
+        report.counters.journal_ns = self.fs.appends.journal_time();
         report
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 
 use parking_lot::{Mutex, MutexGuard};
 use plaitfs::cli::invalid;
@@ -17,12 +17,12 @@ use plaitfs_engine::{Error, Result};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::Role;
-use super::takes::{ensure_named, removed};
+use super::{Role, Sharing, role};
 use crate::driver::Engine;
-use crate::fs::handles::Handle;
+use crate::fs::Caller;
+use crate::fs::files::Handle;
+use crate::fs::names::{ensure_named, removed};
 use crate::fs::waits::POLL;
-use crate::fs::{Caller, Fs};
 
 const _: () = assert!(CHUNK as u64 <= MAX_BLOCK);
 
@@ -93,19 +93,8 @@ impl Role {
         self.part.try_lock().ok_or_else(out_of_turn)
     }
 
-    /// Takes a write, if this handle's writes are for parts.
-    pub fn gather(&self, bytes: &[u8]) -> Option<Result<()>> {
-        self.gathers.load(Relaxed).then(|| match &mut *self.part()? {
-            Some(Part { buffer, outcome: None, .. }) if buffer.len() + bytes.len() <= CHUNK => {
-                buffer.extend_from_slice(bytes);
-                Ok(())
-            }
-            _ => Err(out_of_turn()),
-        })
-    }
-
     /// Waits a little, so that the caller can still be killed, or cancel.
-    pub(super) fn await_round(&self, cancel: bool) -> Result<Option<Span>> {
+    pub fn await_round(&self, cancel: bool) -> Result<Option<Span>> {
         let mut slot = self.part()?;
         let Some(mut part) = slot.take() else { return Err(out_of_turn()) };
         if cancel {
@@ -128,26 +117,30 @@ impl Role {
     }
 }
 
-impl Fs {
-    fn new_part(&self, caller: &Caller) -> Result<Part> {
-        let id = self.next_handle.fetch_add(1, Relaxed);
-        let _user = self.sharing.users.admit(caller.uid)?;
-        Ok(Part {
-            id,
-            engine: Some(self.engine.clone()),
-            buffer: Vec::new(),
-            outcome: None,
-            era: None,
-            _user,
+impl Sharing {
+    /// Takes a write, if this handle's writes are for parts.
+    pub fn gather(&self, handle: &Handle, bytes: &[u8]) -> Option<Result<()>> {
+        role(handle).gathers.load(Relaxed).then(|| match &mut *role(handle).part()? {
+            Some(Part { buffer, outcome: None, .. }) if buffer.len() + bytes.len() <= CHUNK => {
+                buffer.extend_from_slice(bytes);
+                Ok(())
+            }
+            _ => Err(out_of_turn()),
         })
+    }
+
+    fn new_part(&self, caller: &Caller) -> Result<Part> {
+        let (id, engine) = (self.names.new_id(), Some(self.waits.engine().clone()));
+        let _user = self.users.admit(caller.uid)?;
+        Ok(Part { id, engine, buffer: Vec::new(), outcome: None, era: None, _user })
     }
 
     pub(super) fn begin_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
         if handle.access == OFlags::RDONLY {
             return Err(Errno::BADF.into());
         }
-        *handle.role.part()? = Some(self.new_part(caller)?);
-        handle.role.gathers.store(true, Relaxed);
+        *role(handle).part()? = Some(self.new_part(caller)?);
+        role(handle).gathers.store(true, Relaxed);
         Ok(())
     }
 
@@ -156,13 +149,13 @@ impl Fs {
         let mut part = slot.take_if(|part| part.outcome.is_none()).ok_or_else(out_of_turn)?;
         if !part.buffer.is_empty() {
             let bytes = std::mem::take(&mut part.buffer).into();
-            self.command(caller, Command::Part(part.id, PartStep::Stage(bytes)))?;
+            self.waits.command(caller, Command::Part(part.id, PartStep::Stage(bytes)))?;
         }
         Ok(part)
     }
 
     pub(super) fn stage_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
-        let mut slot = handle.role.part()?;
+        let mut slot = role(handle).part()?;
         *slot = Some(self.staged(caller, &mut slot)?);
         Ok(())
     }
@@ -173,11 +166,11 @@ impl Fs {
         handle: &Handle,
         group: Group,
     ) -> Result<Option<Span>> {
-        let part = self.staged(caller, &mut *handle.role.part()?)?;
-        let (key, stream) = handle.stream().ok_or_else(removed)?;
+        let part = self.staged(caller, &mut *role(handle).part()?)?;
+        let (key, stream) = handle.appender.stream().ok_or_else(removed)?;
         let (seat, timeout) = (seat(caller, &group)?, group.timeout());
         if caller.uid != 0 {
-            self.drop_privileges(&handle.node)?;
+            self.names.drop_privileges(&handle.node)?;
         }
         let pid = caller.pid();
         self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, pid })
@@ -196,13 +189,13 @@ impl Fs {
             want = Some(Want { bytes, era: *part.era.insert(self.era_for_share(caller, handle)?) });
         }
         self.refresh(caller, handle)?;
-        let (file, main, merged) = self.up_to(caller, handle, u64::MAX)?;
+        let (file, main, merged) = self.files.up_to(caller, handle, u64::MAX)?;
         merged?;
         ensure_named(&main)?;
         let step = PartStep::Read {
             seat: seat(caller, &group)?,
             timeout: group.timeout(),
-            pointer: self.pointer(&handle.node, &file, &main)?,
+            pointer: self.names.pointer(&file, &main)?,
             want,
             len: view.map_or(main.len(), |view| view.len_in(main.len())),
         };
@@ -210,12 +203,11 @@ impl Fs {
     }
 
     fn offer_part(&self, handle: &Handle, mut part: Part, step: PartStep) -> Result<Option<Span>> {
-        let mut slot = handle.role.part()?;
-        let (sender, outcome) = sync_channel(1);
-        self.engine.submit(Command::Part(part.id, step), move |result| drop(sender.send(result)));
-        part.outcome = Some(outcome);
+        let mut slot = role(handle).part()?;
+        part.outcome =
+            Some(self.waits.engine().ask(Command::Part(part.id, step), |outcome| outcome));
         *slot = Some(part);
         drop(slot);
-        handle.role.await_round(false)
+        role(handle).await_round(false)
     }
 }

@@ -12,8 +12,8 @@ use plaitfs_engine::history::{History, Query, Source};
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
 
-use crate::fs::Fs;
-use crate::fs::attrs::View;
+use super::Sharing;
+use crate::fs::names::View;
 
 /// Reads start small, since most takes are, and double up to the larger size.
 const FIRST_READ: u64 = 16 << 10;
@@ -46,7 +46,7 @@ impl LastHistory {
     }
 }
 
-impl Fs {
+impl Sharing {
     pub(super) fn scan(
         &self,
         file: &File,
@@ -77,8 +77,8 @@ impl Fs {
 
     /// Gives the end and the count. If `start` is inside a record, the rest of that counts as one.
     fn records(&self, file: &File, start: u64, wanted: u64) -> Result<(u64, u64)> {
-        let (backing, path) = (Backing::open(self.backing.path())?, fd_path(file));
-        let last = self.sharing.history.0.lock().take();
+        let (backing, path) = (Backing::open(self.names.backing().path())?, fd_path(file));
+        let last = self.history.0.lock().take();
         let history = match last {
             Some((last, _)) => last.reopen(backing, &path)?,
             None => History::open(backing, &path, None)?,
@@ -99,7 +99,7 @@ impl Fs {
         });
         match walked.and_then(reach) {
             Err(error) if error.errno() != Errno::CANCELED => return Err(error),
-            _ => *self.sharing.history.0.lock() = Some((history, Instant::now())),
+            _ => *self.history.0.lock() = Some((history, Instant::now())),
         }
         Ok((end, count))
     }

@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use plaitfs_engine::journal::{Call, Inquiry, More};
 use rustix::io::Errno;
 
-use super::nodes::Node;
 use super::probes::{Activity, Probers, Syscall, activity, syscall};
-use super::{Caller, Fs};
+use super::{Appends, tail};
+use crate::fs::Caller;
+use crate::fs::names::Node;
 
 const MAX_COUNTERS: usize = 128;
 
@@ -32,7 +33,7 @@ const MAX_LOOKS: usize = 30_000;
 /// A thread's `/proc/TID/task/TID/io`.
 struct Counter(File);
 
-pub struct Callers {
+pub struct Calls {
     counters: Mutex<HashMap<u32, Arc<Counter>>>,
     /// The most page fragments in one request, and so the fewest bytes in a piece that is not the last.
     max_pages: AtomicUsize,
@@ -142,7 +143,7 @@ impl Call for LastCall {
     }
 }
 
-impl Default for Callers {
+impl Default for Calls {
     fn default() -> Self {
         Self {
             counters: Mutex::default(),
@@ -152,7 +153,7 @@ impl Default for Callers {
     }
 }
 
-impl Callers {
+impl Calls {
     /// The length of every piece of a `write` but the last, however its buffer lies across pages.
     fn max_write(&self) -> usize {
         (self.max_pages.load(Relaxed) - 1) * rustix::param::page_size() + 1
@@ -212,32 +213,40 @@ impl Callers {
     }
 }
 
-impl Fs {
+impl Appends {
     /// Takes the most pages in one request, and gives the `max_write` that goes with it.
     pub fn set_max_pages(&self, max_pages: usize) -> usize {
-        self.callers.max_pages.store(max_pages, Relaxed);
-        self.callers.max_write()
+        self.calls.max_pages.store(max_pages, Relaxed);
+        self.calls.max_write()
+    }
+
+    /// Whether the latest call that appended to a file is certain to bring more.
+    pub fn is_in_call(&self, node: &Node) -> bool {
+        let last = tail(node).last_call.lock().clone();
+        last.is_some_and(|call| call.is_unfinished())
     }
 
     /// Holds the caller's call open, for however long its next piece waits here.
     pub(super) fn take_in_hand(&self, caller: &Caller, node: &Node) {
         if let Some(call) =
-            node.last_call.lock().as_ref().filter(|call| call.0.thread == caller.thread)
+            tail(node).last_call.lock().as_ref().filter(|call| call.0.thread == caller.thread)
         {
             call.0.in_hand.store(true, Relaxed);
         }
     }
 
     /// For a request that the kernel sends under the file's lock, which a writing call holds throughout.
-    pub(super) fn every_call_has_returned(&self, node: &Node) {
-        if let Some(call) = node.last_call.lock().take() {
+    pub fn every_call_has_returned(&self, node: &Node) {
+        if let Some(call) = tail(node).last_call.lock().take() {
             call.0.returned.store(true, Relaxed);
         }
     }
 
     /// A thread that makes any other request has returned from its `write`.
-    pub(super) fn call_has_returned(&self, caller: &Caller, node: &Node) {
-        if let Some(call) = node.last_call.lock().take_if(|call| call.0.thread == caller.thread) {
+    pub fn call_has_returned(&self, caller: &Caller, node: &Node) {
+        if let Some(call) =
+            tail(node).last_call.lock().take_if(|call| call.0.thread == caller.thread)
+        {
             call.0.returned.store(true, Relaxed);
         }
     }

@@ -4,17 +4,15 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
 
-use super::attrs::kind;
-use super::names::is_hidden;
-use super::nodes::{stat_at, stat_if_there};
-use super::{Caller, Fs};
+use super::nodes::{kind, stat_at, stat_if_there};
+use super::{Names, is_hidden};
+use crate::fs::Caller;
 
 pub struct Listed {
     pub id: u64,
@@ -24,13 +22,13 @@ pub struct Listed {
     pub name: OsString,
 }
 
-impl Fs {
+impl Names {
     pub fn opendir(&self, caller: &Caller, id: u64) -> Result<u64> {
         if self.is_mirror(id) {
             return Ok(0);
         }
         let dir = self.open_for(caller, &*self.nodes.get(id)?, OFlags::DIRECTORY)?;
-        let handle = self.next_handle.fetch_add(1, Relaxed);
+        let handle = self.new_id();
         self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
         Ok(handle)
     }

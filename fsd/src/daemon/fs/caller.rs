@@ -1,6 +1,27 @@
-//! What `/proc/TID/status` says of a caller. Unlike its neighbours, that file never makes a reader wait.
+//! The thread behind a request, and what `/proc/TID/status` says of it. Unlike its neighbours, that file
+//! never makes a reader wait.
 
-use super::Caller;
+/// Signals whose default action is to do nothing, or to stop the process.
+const HARMLESS: [i32; 8] = [
+    libc::SIGCHLD,
+    libc::SIGCONT,
+    libc::SIGURG,
+    libc::SIGWINCH,
+    libc::SIGSTOP,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+];
+
+/// The process behind a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub request: u64,
+    /// A thread id, or zero if the process is outside our pid namespace.
+    pub thread: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
 
 pub struct Status(String);
 
@@ -16,25 +37,20 @@ impl Status {
 }
 
 impl Caller {
-    pub(super) fn status(&self) -> Option<Status> {
+    /// The same, for waits that no signal may end. The kernel numbers its requests from 1.
+    pub fn steadfast(&self) -> Self {
+        Self { request: 0, ..*self }
+    }
+
+    pub fn status(&self) -> Option<Status> {
         let status = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
         Some(Status(String::from_utf8_lossy(&status).into()))
     }
-}
 
-/// Signals whose default action is to do nothing, or to stop the process.
-const HARMLESS: [i32; 8] = [
-    libc::SIGCHLD,
-    libc::SIGCONT,
-    libc::SIGURG,
-    libc::SIGWINCH,
-    libc::SIGSTOP,
-    libc::SIGTSTP,
-    libc::SIGTTIN,
-    libc::SIGTTOU,
-];
+    pub fn pid(&self) -> u32 {
+        self.status().and_then(|status| status.get("Tgid")?.parse().ok()).unwrap_or(self.thread)
+    }
 
-impl Caller {
     /// Whether a signal that will end the thread is pending.
     pub fn is_killed(&self) -> bool {
         let fatal = |status: Status| {

@@ -5,28 +5,26 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
-use std::sync::Arc;
 
-use plaitfs_engine::Result;
-use plaitfs_engine::journal::{Applicant, Journal};
+use plaitfs_engine::journal::Applicant;
+use plaitfs_engine::{FileKey, Result};
 use plaitfs_lanes::grant::{Message, Request, socket_name};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 
-use super::{Caller, Fs, pulse};
+use super::{Appender, Appends};
+use crate::fs::Caller;
 
-/// Starts the thread that drains the lanes, and gives its pulse.
-pub fn start(journal: Arc<Journal>) -> Result<File> {
-    pulse::spawn("lanes", move || journal.tend_lanes())
-}
+impl Appends {
+    /// Sends a file's writers back through the kernel.
+    pub fn revoke(&self, key: FileKey) {
+        self.journal.revoke_file(key);
+    }
 
-impl Fs {
-    pub fn grant(&self, caller: &Caller, handle: u64, message: &Message) -> Result<Message> {
-        let (request, handle, caller) = (Request::decode(message), self.handle(handle)?, *caller);
+    pub fn grant(&self, caller: &Caller, handle: &Appender, message: &Message) -> Result<Message> {
+        let (request, caller) = (Request::decode(message), *caller);
         // A thread outside our pid namespace cannot be told from another.
-        let suits =
-            handle.access == OFlags::WRONLY && !handle.node.is_privileged() && caller.thread != 0;
+        let suits = !handle.node.is_privileged() && caller.thread != 0;
         let (_, stream) = handle.stream().filter(|_| suits).ok_or(Errno::PERM)?;
         self.call_has_returned(&caller, &handle.node);
         let applicant = Applicant {

@@ -11,7 +11,8 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, Gid, capabilities, set_capabilities, set_thread_groups,
 };
 
-use super::{Caller, Fs};
+use super::Names;
+use crate::fs::Caller;
 
 /// What a caller may do, beyond what its user and group ids allow.
 pub struct Rights {
@@ -80,7 +81,7 @@ impl Caller {
     }
 }
 
-impl Fs {
+impl Names {
     pub(super) fn as_caller<T>(
         &self,
         caller: &Caller,

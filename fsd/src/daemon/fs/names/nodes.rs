@@ -3,13 +3,16 @@
 //! A node holds a name, not a descriptor, so that any number of them fits a small descriptor limit.
 //! The kernel looks every name up afresh at each use, which keeps the names current.
 
+use std::any::Any;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
@@ -19,18 +22,34 @@ use plaitfs_engine::format::listing::{Item, Listing};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::callers::LastCall;
-use super::locks::Locks;
-use super::sharing::Mirrors;
-use super::{Caller, Fs};
+use super::Names;
+use crate::fs::Caller;
 
 pub const ROOT: u64 = 1;
+
+/// A mirror's node is that of its original with these bits flipped, which takes it far from real ones.
+pub const FLIP: u64 = 0x7a4e << 48;
+/// `.plait` itself, which has no original.
+pub const STATE: u64 = FLIP;
 
 /// Directories that are kept open. One of them is followed when another rank renames it.
 const OPEN_DIRS: usize = 128;
 /// No real path is this deep, but renames by other ranks can leave stale names that form a loop.
 const MAX_DEPTH: usize = 2048;
 
+/// State that lives as long as a node or a handle, and belongs to a part above the one that made that.
+/// Each part keeps its type private, so no other can reach it.
+#[derive(Default)]
+pub struct Slots([OnceLock<Box<dyn Any + Send + Sync>>; 3]);
+
+impl Slots {
+    pub fn get<T: Any + Default + Send + Sync>(&self) -> &T {
+        let mut filled = self.0.iter().map(|slot| slot.get_or_init(|| Box::<T>::default()));
+        filled.find_map(|state| state.downcast_ref()).expect("there is a slot for each part")
+    }
+}
+
+#[derive(Default)]
 pub struct Node {
     pub id: u64,
     /// The inode number in the backing.
@@ -41,22 +60,13 @@ pub struct Node {
     place: Mutex<(u64, OsString)>,
     /// Descriptors of open handles, which reach the file whatever has become of its name.
     files: Mutex<Vec<Weak<File>>>,
-    /// The mode and size that the kernel was last told.
-    pub mode: AtomicU32,
-    pub size: AtomicU64,
+    /// The mode that the kernel was last told.
+    pub(super) mode: AtomicU32,
     /// The last listing of the file's state, with the inode number and link count that went with it.
-    pub listing: Mutex<Option<((u64, u32), Listing)>>,
+    pub(super) listing: Mutex<Option<((u64, u32), Listing)>>,
     /// The link count and change time with which the file was proved to have no state.
-    pub unpinned: Mutex<Option<(u32, i64, u32)>>,
-    pub readers: AtomicU32,
-    /// The length at which the last merge for a reader failed, if it did.
-    pub stuck_at: AtomicU64,
-    /// Stamps of the last append on this rank, and of the last time the owner was told of a reader.
-    pub appended: AtomicI64,
-    pub watched: AtomicI64,
-    pub last_call: Mutex<Option<LastCall>>,
-    pub has_locks: AtomicBool,
-    pub locks: Locks,
+    pub(super) unpinned: Mutex<Option<(u32, i64, u32)>>,
+    pub slots: Slots,
 }
 
 pub struct Nodes {
@@ -67,7 +77,8 @@ pub struct Nodes {
     root: Arc<OwnedFd>,
     root_inode: u64,
     devices: Mutex<Vec<(u32, u32)>>,
-    pub mirrors: Mirrors,
+    /// The mirrors that the kernel knows, with their lookups, which count for the originals too.
+    mirrors: Mutex<HashMap<u64, u64>>,
 }
 
 impl Nodes {
@@ -79,7 +90,7 @@ impl Nodes {
             root: Arc::new(backing.root().try_clone_to_owned()?),
             root_inode: stat.stx_ino,
             devices: Mutex::new(vec![(stat.stx_dev_major, stat.stx_dev_minor)]),
-            mirrors: Mirrors::default(),
+            mirrors: Mutex::default(),
         };
         nodes.remember(ROOT, OsStr::new(""), &stat);
         Ok(nodes)
@@ -114,8 +125,7 @@ impl Nodes {
     }
 
     pub fn get(&self, id: u64) -> Result<Arc<Node>> {
-        let missing =
-            || if self.mirrors.original(id).is_some() { Errno::ROFS } else { Errno::STALE };
+        let missing = || if self.original(id).is_some() { Errno::ROFS } else { Errno::STALE };
         Ok(self.table.lock().get(&id).ok_or_else(missing)?.0.clone())
     }
 
@@ -124,24 +134,8 @@ impl Nodes {
         let (id, foreign) = (self.id_of(stat), self.is_foreign(stat));
         let mut table = self.table.lock();
         let (node, lookups) = table.entry(id).or_insert_with(|| {
-            let node = Node {
-                id,
-                inode: stat.stx_ino,
-                foreign,
-                place: Mutex::default(),
-                files: Mutex::default(),
-                mode: AtomicU32::new(stat.stx_mode.into()),
-                size: AtomicU64::new(stat.stx_size),
-                listing: Mutex::default(),
-                unpinned: Mutex::default(),
-                readers: AtomicU32::new(0),
-                stuck_at: AtomicU64::new(u64::MAX),
-                appended: AtomicI64::new(0),
-                watched: AtomicI64::new(0),
-                last_call: Mutex::default(),
-                has_locks: AtomicBool::new(false),
-                locks: Locks::default(),
-            };
+            let node = Node { id, inode: stat.stx_ino, foreign, ..Node::default() };
+            node.mode.store(stat.stx_mode.into(), Relaxed);
             (Arc::new(node), 0)
         });
         *lookups += 1;
@@ -149,7 +143,23 @@ impl Nodes {
         node.clone()
     }
 
-    pub fn forget(&self, id: u64, count: u64) {
+    /// The node whose attributes a mirror shows. None if this is no mirror.
+    pub fn original(&self, id: u64) -> Option<u64> {
+        self.mirrors.lock().contains_key(&id).then_some(if id == STATE { ROOT } else { id ^ FLIP })
+    }
+
+    pub fn remember_mirror(&self, id: u64) {
+        *self.mirrors.lock().entry(id).or_default() += 1;
+    }
+
+    pub fn forget(&self, known: u64, count: u64) {
+        let id = self.original(known).unwrap_or(known);
+        if let Entry::Occupied(mut lookups) = self.mirrors.lock().entry(known) {
+            match lookups.get().saturating_sub(count) {
+                0 => lookups.remove(),
+                left => lookups.insert(left),
+            };
+        }
         let mut table = self.table.lock();
         let Some((_, lookups)) = table.get_mut(&id).filter(|_| id != ROOT) else { return };
         *lookups = lookups.saturating_sub(count);
@@ -237,7 +247,7 @@ impl Nodes {
 }
 
 impl Node {
-    pub fn place(&self) -> (u64, OsString) {
+    pub(super) fn place(&self) -> (u64, OsString) {
         self.place.lock().clone()
     }
 
@@ -254,9 +264,13 @@ impl Node {
         files.push(Arc::downgrade(file));
     }
 
-    pub fn any_file(&self) -> Option<Arc<File>> {
+    fn any_file(&self) -> Option<Arc<File>> {
         self.files.lock().iter().rev().find_map(Weak::upgrade)
     }
+}
+
+pub fn kind(stat: &Statx) -> FileType {
+    FileType::from_raw_mode(stat.stx_mode.into())
 }
 
 /// Asks the server, where there is one. An empty name means `dir` itself.
@@ -291,10 +305,10 @@ pub fn open_found(found: OwnedFd, flags: OFlags) -> rustix::io::Result<OwnedFd> 
     }
 }
 
-impl Fs {
+impl Names {
     /// Opens a node so that the backing checks the caller too. One whose groups are unknown has only the
     /// kernel's check, since the backing would refuse it what they allow.
-    pub(super) fn open_for(&self, caller: &Caller, node: &Node, flags: OFlags) -> Result<OwnedFd> {
+    pub fn open_for(&self, caller: &Caller, node: &Node, flags: OFlags) -> Result<OwnedFd> {
         let Some(rights) = self.outranks(caller).then(|| caller.rights()).flatten() else {
             return self.open_node(node, flags);
         };
@@ -303,7 +317,7 @@ impl Fs {
     }
 
     /// Opens a node: by its name, or else through an open handle, its pin, or the inode it has moved to.
-    pub(super) fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
+    pub fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
         if let Some(dir) = self.nodes.open_dir(node.id) {
             return reopen(&dir, flags);
         }

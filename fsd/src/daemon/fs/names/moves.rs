@@ -5,28 +5,26 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use plaitfs_engine::Result;
+use plaitfs_engine::access::{self, Move};
 use plaitfs_engine::format::layout::move_marker;
-use plaitfs_engine::format::listing::{Item, Listing};
+use plaitfs_engine::format::listing::Listing;
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
-use super::attrs::{kind, unless_unmerged};
-use super::nodes::stat_at;
-use super::{Caller, Fs};
+use super::Names;
+use super::nodes::{kind, stat_at};
+use crate::fs::Caller;
+use crate::fs::waits::unless_unmerged;
 
-impl Fs {
-    /// Says whether the file may have been moving. A barrier finishes that even if the mover is dead.
-    pub(super) fn finish_move(&self, caller: &Caller, listing: &Listing) -> Result<bool> {
-        let has = |wanted: fn(&Item) -> bool| listing.items.iter().any(wanted);
-        if has(|item| matches!(item, Item::Swap(_))) {
-            return self.merge(caller, listing, false);
+impl Names {
+    /// Says whether the file may have been moving.
+    pub fn finish_move(&self, caller: &Caller, listing: &Listing) -> Result<bool> {
+        let merge = || self.waits.merge(caller, listing, false);
+        match access::moving(listing) {
+            None => Ok(false),
+            Some(Move::Due) => merge(),
+            Some(Move::Made) => unless_unmerged(merge().map(drop)).map(|()| true),
         }
-        let unfinished = listing.head().is_some_and(|head| !head.is_finished());
-        if !(unfinished && has(|item| matches!(item, Item::Old { .. }))) {
-            return Ok(false);
-        }
-        // The name is replaced by now, and a full backing must still let it be removed.
-        unless_unmerged(self.merge(caller, listing, false).map(drop)).map(|()| true)
     }
 
     /// The same, for a file that was found by name.
@@ -49,7 +47,9 @@ impl Fs {
         if self.backing.hides_open_files() {
             match stat_at(dir, move_marker(name.as_bytes())) {
                 Err(Errno::NOENT) => {}
-                found => _ = self.merge(caller, &self.backing.look(found?.stx_ino)?, false)?,
+                found => {
+                    _ = self.waits.merge(caller, &self.backing.look(found?.stx_ino)?, false)?
+                }
             }
         }
         Ok(())

@@ -1,7 +1,6 @@
-//! Reading, and every change to a file's contents that is not an append.
+//! Reading, and changing a file's contents.
 //!
-//! These go straight to the backing unless the file is active. Then a read first merges, and a change
-//! becomes an epoch, so that both are ordered with the appends of every rank.
+//! [`access`] chooses which of them go straight to the backing.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,35 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
-use plaitfs_config::Pointer;
 use plaitfs_engine::backing::{TOUCH, read_into};
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
-use plaitfs_engine::{Error, Result};
+use plaitfs_engine::{Error, Result, access};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::attrs::{View, unless_unmerged};
-use super::handles::Handle;
-use super::nodes::Node;
-use super::{Caller, Fs};
+use super::{Files, Handle};
+use crate::fs::Caller;
+use crate::fs::appends::Piece;
+use crate::fs::names::{Node, View};
+use crate::fs::waits::unless_unmerged;
 
-impl Fs {
+impl Files {
     /// Fills as much of `buffer` as the file has, and gives the count. A `paged` read is for the kernel's
     /// cache, which takes a short count for the end of the file.
     pub fn read(
-        &self,
-        caller: &Caller,
-        handle: u64,
-        offset: u64,
-        buffer: &mut [u8],
-        paged: bool,
-    ) -> Result<usize> {
-        let handle = self.handle(handle)?;
-        self.read_queue(caller, &handle, buffer)
-            .unwrap_or_else(|| self.read_file(caller, &handle, offset, buffer, paged))
-    }
-
-    pub(super) fn read_file(
         &self,
         caller: &Caller,
         handle: &Handle,
@@ -53,13 +39,8 @@ impl Fs {
         }
         let wanted = view.len().saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut filled = 0;
-        if handle.role.collective.load(Relaxed) {
-            filled = self.read_stripes(
-                caller,
-                (&handle.node, &file, &view),
-                offset,
-                &mut buffer[..wanted],
-            )?;
+        if handle.collective.load(Relaxed) {
+            filled = self.read_stripes(caller, &file, &view, offset, &mut buffer[..wanted])?;
         }
         Ok(filled + read_into(&file, &mut buffer[filled..wanted], offset + filled as u64)?)
     }
@@ -72,7 +53,7 @@ impl Fs {
 
     /// The handle's file, merged first if it does not yet reach `end`. If the merge failed, what is
     /// written may be used, but its end is not the file's.
-    pub(super) fn up_to(
+    pub fn up_to(
         &self,
         caller: &Caller,
         handle: &Handle,
@@ -82,55 +63,68 @@ impl Fs {
         if end <= view.len() || !view.listing.is_active() {
             return Ok((file, view, Ok(())));
         }
-        self.call_has_returned(caller, &handle.node);
-        self.seal(handle);
-        let merged = self.merge_to_read(caller, &handle.node, &view);
+        self.appends.seal(caller, &handle.appender);
+        let merged = self.merge_to_read(caller, &view);
         unless_unmerged(merged.clone())?;
-        self.backing.refresh(&file)?;
+        self.names.backing().refresh(&file)?;
         let (file, view) = self.current(caller, handle)?;
         Ok((file, view, merged))
     }
 
     /// Says whether the edit was made. If not, the file has no state, and the caller edits it directly.
-    fn edit(
-        &self,
-        caller: &Caller,
-        node: &Node,
-        file: &File,
-        view: &View,
-        edit: Edit,
-    ) -> Result<bool> {
-        if self.command(caller, Command::Edit(self.anchor(node, file, view)?, edit))?
+    fn edit(&self, caller: &Caller, file: &File, view: &View, edit: Edit) -> Result<bool> {
+        if self.waits.command(caller, Command::Edit(self.names.anchor(file, view)?, edit))?
             == Outcome::Done
         {
             return Ok(true);
         }
-        // An error of the backing can look like the loss of a file's state, or of its last name.
-        let (now, id) =
-            (self.fresh_view(node, file)?, |view: &View| view.listing.head().map(|head| head.id));
-        if id(&now) == id(view) && now.links() > 0 {
+        let now = self.names.fresh_view(&view.node, file)?;
+        if !access::is_unmanaged(&view.listing, &now.listing, now.links() > 0) {
             return Err(Error::new(Errno::IO, "the backing hid the file's state"));
         }
         Ok(false)
     }
 
-    pub(super) fn write_at(
-        &self,
-        caller: &Caller,
-        handle: &Handle,
-        offset: u64,
-        bytes: &[u8],
-    ) -> Result<()> {
+    pub fn write(&self, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>) -> Result<()> {
+        let handle = &*self.handle(piece.handle)?;
+        let (appends, current) =
+            (piece.is_append(&handle.appender), || self.current(caller, handle));
+        let write = || {
+            if piece.drop_privileges {
+                if self.names.is_site_wide() && !appends {
+                    // Another rank may have changed the mode, and the backing lets root's writes keep it.
+                    current()?;
+                }
+                self.names.drop_privileges(&handle.node)?;
+            }
+            if appends {
+                return self.appends.append(caller, &handle.appender, piece, current);
+            }
+            self.write_at(caller, handle, piece.offset, piece.bytes.as_ref())
+        };
+        let written = write();
+        if written.is_err() || !appends {
+            self.appends.call_has_returned(caller, &handle.node);
+        }
+        written?;
+        // The kernel sends no fsync for a direct write. A piece with more to come is synced with the last.
+        if piece.is_synchronous() && !(appends && self.appends.is_in_call(&handle.node)) {
+            self.sync(caller, handle, true)?;
+        }
+        Ok(())
+    }
+
+    fn write_at(&self, caller: &Caller, handle: &Handle, offset: u64, bytes: &[u8]) -> Result<()> {
         let (file, view) = self.current(caller, handle)?;
         let end = offset + bytes.len() as u64;
-        if view.listing.is_active() {
+        if access::write_is_epoch(&view.listing) {
             self.check_len(&file, &view, end)?;
             let edit = Edit::Overwrite { offset, bytes: Bytes::copy_from_slice(bytes) };
-            if self.edit(caller, &handle.node, &file, &view, edit)? {
+            if self.edit(caller, &file, &view, edit)? {
                 return Ok(());
             }
         }
-        self.ensure_awaited(caller)?;
+        self.waits.ensure_awaited(caller)?;
         note_overwritten(handle, offset, end);
         let started = Instant::now();
         file.write_all_at(bytes, offset)?;
@@ -152,55 +146,36 @@ impl Fs {
     pub(super) fn set_size(
         &self,
         caller: &Caller,
-        node: &Node,
+        node: &Arc<Node>,
         handle: Option<u64>,
         len: u64,
     ) -> Result<()> {
         let Some(handle) = handle.map(|handle| self.handle(handle)).transpose()? else {
-            return self.truncate(
-                caller,
-                node,
-                &self.open_for(caller, node, OFlags::WRONLY)?.into(),
-                len,
-            );
+            let file = self.names.open_for(caller, node, OFlags::WRONLY)?;
+            return self.truncate(caller, node, &file.into(), len);
         };
-        // Fortran ends a file at its own position, which with a shared pointer is not the file's end.
-        let shared = handle.rule.pointer == Pointer::Shared && handle.stream().is_some();
-        if handle.floor.swap(len, Relaxed) == len && shared && len > 0 {
+        if handle.appender.ends_at(len) {
             return Ok(());
         }
         self.truncate(caller, node, &self.current(caller, &handle)?.0, len)
     }
 
-    pub(super) fn truncate(
-        &self,
-        caller: &Caller,
-        node: &Node,
-        file: &File,
-        len: u64,
-    ) -> Result<()> {
-        self.call_has_returned(caller, node);
-        let view = self.fresh_view(node, file)?;
-        self.keeping_pointer(caller, node, (file, &view), len, |caller| {
-            self.set_len(caller, node, file, &view, len)
+    pub fn truncate(&self, caller: &Caller, node: &Arc<Node>, file: &File, len: u64) -> Result<()> {
+        self.appends.call_has_returned(caller, node);
+        let view = self.names.fresh_view(node, file)?;
+        self.names.keeping_pointer(caller, file, &view, len, |caller| {
+            self.set_len(caller, file, &view, len)
         })
     }
 
-    fn set_len(
-        &self,
-        caller: &Caller,
-        node: &Node,
-        file: &File,
-        view: &View,
-        len: u64,
-    ) -> Result<()> {
-        if view.listing.head().is_some() {
+    fn set_len(&self, caller: &Caller, file: &File, view: &View, len: u64) -> Result<()> {
+        if access::truncation_is_epoch(&view.listing) {
             self.check_len(file, view, len)?;
-            if self.edit(caller, node, file, view, Edit::Truncate(len))? {
+            if self.edit(caller, file, view, Edit::Truncate(len))? {
                 return Ok(());
             }
         }
-        self.ensure_awaited(caller)?;
+        self.waits.ensure_awaited(caller)?;
         Ok(fs::ftruncate(file, len)?)
     }
 
@@ -215,9 +190,9 @@ impl Fs {
         let (handle, end) = (self.handle(handle)?, offset + len);
         let (file, view, merged) = self.up_to(caller, &handle, end)?;
         merged?;
-        self.ensure_awaited(caller)?;
+        self.waits.ensure_awaited(caller)?;
         let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
-        if !view.listing.is_active() {
+        if !access::write_is_epoch(&view.listing) {
             if zeroes {
                 note_overwritten(&handle, offset, end);
             }
@@ -233,7 +208,7 @@ impl Fs {
         }
         if end > view.len() && !mode.contains(FallocateFlags::KEEP_SIZE) {
             self.check_len(&file, &view, end)?;
-            if !self.edit(caller, &handle.node, &file, &view, Edit::Extend(end))? {
+            if !self.edit(caller, &file, &view, Edit::Extend(end))? {
                 fs::fallocate(&file, mode, offset, len)?;
             }
         }

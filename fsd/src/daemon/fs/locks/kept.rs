@@ -10,9 +10,9 @@ use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
 
-use super::locks::{Lock, try_lock};
-use super::{Caller, Fs};
+use super::{Lock, Locks, try_lock};
 use crate::driver::Engine;
+use crate::fs::Caller;
 
 /// Each has a descriptor. With so many, the rank takes no more locks.
 const MAX_KEPT: usize = 256;
@@ -34,11 +34,8 @@ impl Kept {
     pub fn tended(engine: Engine) -> Result<Arc<Self>> {
         let kept = Arc::new(Self::default());
         let tended = kept.clone();
-        let merge = move || {
-            let (sender, outcome) = std::sync::mpsc::sync_channel(1);
-            engine.submit(Command::Sync(None), move |outcome| drop(sender.send(outcome)));
-            outcome.recv().map_err(|_| Errno::SHUTDOWN)?.map(drop)
-        };
+        let merge =
+            move || engine.ask(Command::Sync(None), drop).recv().map_err(|_| Errno::SHUTDOWN)?;
         std::thread::Builder::new().name("kept-locks".into()).spawn(move || {
             loop {
                 tended.added.wait_while(&mut tended.due.lock(), |due| due.is_empty());
@@ -77,19 +74,12 @@ impl Kept {
     }
 }
 
-impl Fs {
-    pub(super) fn publish(&self, caller: &Caller) -> Result<()> {
-        if self.journal.usage().backlog_bytes > 0 {
-            self.command(caller, Command::Sync(None))?;
-        }
-        Ok(())
-    }
-
+impl Locks {
     /// If this fails, the releases are made when they can be.
     pub(super) fn let_go(&self, caller: &Caller, releases: Vec<Release>) -> Result<()> {
         let unlock = |(file, unlock): &Release| unlock.map_or(Ok(()), |lock| try_lock(file, lock));
         let released =
-            self.publish(caller).and_then(|()| Ok(releases.iter().try_for_each(unlock)?));
+            self.appends.publish(caller).and_then(|()| Ok(releases.iter().try_for_each(unlock)?));
         released.inspect_err(|error: &Error| {
             tracing::warn!("keeping a lock until this rank's records are merged: {error}");
             self.kept.due.lock().extend(releases.into_iter().map(Arc::new));
@@ -102,6 +92,6 @@ impl Fs {
         if !self.kept.due.lock().iter().any(|due| Arc::ptr_eq(&due.0, file)) {
             return Ok(());
         }
-        self.kept.release_after(|| self.publish(caller))
+        self.kept.release_after(|| self.appends.publish(caller))
     }
 }

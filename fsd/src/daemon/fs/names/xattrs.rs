@@ -7,16 +7,31 @@ use std::path::Path;
 use plaitfs::locate::MountInfo;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::fd_path;
-use rustix::fs::{self, OFlags, XattrFlags};
+use rustix::fs::{self, Access, OFlags, XattrFlags};
 use rustix::io::Errno;
 
-use super::{Caller, Fs};
+use super::Names;
+use crate::fs::Caller;
 
 /// Anyone may read these, and the kernel does so by itself, with the ids of whoever it is checking.
 const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
 const CAPABILITY: &str = "security.capability";
 
-impl Fs {
+impl Names {
+    fn at_node<T>(&self, id: u64, call: impl FnOnce(&Path) -> rustix::io::Result<T>) -> Result<T> {
+        Ok(call(&fd_path(&self.open_node(&*self.nodes.get(id)?, OFlags::PATH)?))?)
+    }
+
+    /// For a call that changes nothing, a mirror stands for its original.
+    pub fn shown(&self, id: u64) -> u64 {
+        self.nodes.original(id).unwrap_or(id)
+    }
+
+    pub fn access(&self, id: u64, mask: Access) -> Result<()> {
+        let id = if mask.contains(Access::WRITE_OK) { id } else { self.shown(id) };
+        self.at_node(id, |path| fs::access(path, mask))
+    }
+
     fn at_node_as<T>(
         &self,
         caller: &Caller,

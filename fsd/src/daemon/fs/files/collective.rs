@@ -8,16 +8,17 @@ use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::protocol::{Command, Edition, STRIPE, StripeRead};
 use rustix::io::Errno;
 
-use crate::fs::attrs::View;
-use crate::fs::nodes::Node;
-use crate::fs::{Caller, Fs};
+use super::Files;
+use crate::fs::Caller;
+use crate::fs::names::View;
 
-impl Fs {
+impl Files {
     /// Fills a start of `buffer`, which must lie within the file. The rest is to be read directly.
-    pub(in crate::fs) fn read_stripes(
+    pub(super) fn read_stripes(
         &self,
         caller: &Caller,
-        (node, file, view): (&Node, &File, &View),
+        file: &File,
+        view: &View,
         offset: u64,
         buffer: &mut [u8],
     ) -> Result<usize> {
@@ -29,14 +30,14 @@ impl Fs {
             epoch: head.map(|head| (head.epoch, head.is_finished())),
         };
         let mut filled = 0;
-        while filled < buffer.len() && !node.foreign {
+        while filled < buffer.len() && !view.node.foreign {
             let (at, bytes) = (offset + filled as u64, Arc::new(OnceLock::new()));
             let fd = Some(Arc::new(file.try_clone()?.into()));
-            let anchor = Anchor { fd, ..self.anchor(node, file, view)? };
-            let lagging = self.backing.has_stale_attributes();
+            let anchor = Anchor { fd, ..self.names.anchor(file, view)? };
+            let lagging = self.names.backing().has_stale_attributes();
             let wanted =
                 StripeRead { anchor, edition, number: at / STRIPE, lagging, bytes: bytes.clone() };
-            if let Err(error) = self.command(caller, Command::Stripe(wanted))
+            if let Err(error) = self.waits.command(caller, Command::Stripe(wanted))
                 && error.errno() == Errno::INTR
             {
                 return Err(error);

@@ -3,12 +3,14 @@
 //! Each owner gets a descriptor of its own. Closing one may wait for the backing, so it is never done
 //! under the table's lock.
 
+mod kept;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,9 +18,12 @@ use plaitfs_engine::Result;
 use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
-use super::handles::Handle;
-use super::nodes::Node;
-use super::{Caller, Fs};
+use self::kept::Kept;
+use crate::fs::Caller;
+use crate::fs::appends::Appends;
+use crate::fs::files::{Files, Handle};
+use crate::fs::names::{Names, Node};
+use crate::fs::waits::Waits;
 
 /// Each waiter has a thread, and some must be left for the requests that would end the wait.
 const MAX_WAITERS: usize = 768;
@@ -49,34 +54,30 @@ struct Held {
     granted: bool,
 }
 
-/// The locks that a process has lost by closing a file, until [`Fs::unlock_closed`] releases them.
+/// The locks that a process has lost by closing a file, until [`Locks::unlock_closed`] releases them.
 pub struct Closed(Arc<Node>, Held);
 
-#[derive(Default)]
 pub struct Locks {
+    names: Arc<Names>,
+    files: Arc<Files>,
+    appends: Arc<Appends>,
+    waits: Arc<Waits>,
+    kept: Arc<Kept>,
+    waiters: AtomicUsize,
+}
+
+/// The locks on one file.
+#[derive(Default)]
+struct Table {
     /// By owner, and by whether the lock is an `flock`.
     held: Mutex<HashMap<(u64, bool), Held>>,
     /// Handles that the kernel has released, and whose locks are about to be.
     releasing: AtomicU32,
+    used: AtomicBool,
 }
 
-impl Node {
-    /// Closing any descriptor of a file releases the process's `fcntl` locks on it.
-    pub(super) fn close_locks(self: &Arc<Self>, owner: u64) -> Option<Closed> {
-        let held = self
-            .has_locks
-            .load(Relaxed)
-            .then(|| self.locks.held.lock().remove(&(owner, false)))??;
-        self.begin_release();
-        Some(Closed(self.clone(), held))
-    }
-
-    /// Says whether a handle that is being released may have locks.
-    pub fn begin_release(&self) -> bool {
-        let has_locks = self.has_locks.load(Relaxed);
-        self.locks.releasing.fetch_add(has_locks.into(), Relaxed);
-        has_locks
-    }
+fn table(node: &Node) -> &Table {
+    node.slots.get()
 }
 
 fn fcntl_lock(
@@ -100,7 +101,7 @@ fn fcntl_lock(
     Ok(lock)
 }
 
-pub(super) fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
+fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
     let attempt = match (range, kind) {
         (Some(range), _) => fcntl_lock(file, libc::F_OFD_SETLK, kind, range).map(drop),
         (None, libc::F_RDLCK) => fs::flock(file, FlockOperation::NonBlockingLockShared),
@@ -115,21 +116,47 @@ pub(super) fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::i
     })
 }
 
-impl Fs {
+impl Locks {
+    pub fn new(
+        names: Arc<Names>,
+        files: Arc<Files>,
+        appends: Arc<Appends>,
+        waits: Arc<Waits>,
+    ) -> Result<Self> {
+        let kept = Kept::tended(waits.engine().clone())?;
+        Ok(Self { names, files, appends, waits, kept, waiters: AtomicUsize::new(0) })
+    }
+
+    /// Closing any descriptor of a file releases the process's `fcntl` locks on it.
+    pub fn close(&self, node: &Arc<Node>, owner: u64) -> Option<Closed> {
+        let held = table(node).held.lock().remove(&(owner, false))?;
+        self.begin_release(node);
+        Some(Closed(node.clone(), held))
+    }
+
+    /// Says whether a handle that is being released may have locks.
+    pub fn begin_release(&self, node: &Node) -> bool {
+        let used = table(node).used.load(Relaxed);
+        table(node).releasing.fetch_add(used.into(), Relaxed);
+        used
+    }
+
     fn lock_file(&self, handle: &Handle, lock: Lock) -> Result<Arc<File>> {
         let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
-        if let Some(held) = node.locks.held.lock().get(&key) {
+        if let Some(held) = table(node).held.lock().get(&key) {
             return Ok(held.file.clone());
         }
         // The owner may go on to lock through other handles, and NFS needs write access even for `flock`.
-        let file =
-            self.open_node(node, OFlags::RDWR).or_else(|_| self.open_node(node, handle.access))?;
+        let file = self
+            .names
+            .open_node(node, OFlags::RDWR)
+            .or_else(|_| self.names.open_node(node, handle.access))?;
         Ok(Arc::new(file.into()))
     }
 
     /// Gives the kind and range of a lock that stands in the way, or else `F_UNLCK`.
     pub fn test_lock(&self, handle: u64, lock: Lock) -> Result<(i32, Range)> {
-        let file = self.lock_file(&*self.handle(handle)?, lock)?;
+        let file = self.lock_file(&*self.files.handle(handle)?, lock)?;
         let found =
             fcntl_lock(&file, libc::F_OFD_GETLK, lock.kind, lock.range.ok_or(Errno::INVAL)?)?;
         let last = if found.l_len == 0 { i64::MAX } else { found.l_start + found.l_len - 1 };
@@ -139,9 +166,9 @@ impl Fs {
     /// The kernel names the owner of an open file's locks by that file's address, which the next `open`
     /// may get while the release is still merging. The new file must not inherit the old one's locks.
     fn await_namesake(&self, caller: &Caller, node: &Node, key: (u64, bool)) -> Result<()> {
-        let through = || node.locks.held.lock().get(&key).map(|held| held.through);
-        while through().is_some_and(|handle| self.handle(handle).is_err()) {
-            if self.is_interrupted(caller) {
+        let through = || table(node).held.lock().get(&key).map(|held| held.through);
+        while through().is_some_and(|handle| self.files.handle(handle).is_err()) {
+            if self.waits.is_interrupted(caller) {
                 return Err(Errno::INTR.into());
             }
             std::thread::sleep(FIRST_PAUSE);
@@ -150,27 +177,21 @@ impl Fs {
     }
 
     pub fn lock(&self, caller: &Caller, handle: u64, lock: Lock, wait: bool) -> Result<()> {
-        let handle = self.handle(handle)?;
+        let handle = self.files.handle(handle)?;
         let (node, key) = (&handle.node, (lock.owner, lock.range.is_none()));
         self.await_namesake(caller, node, key)?;
-        let holds = node
-            .locks
-            .held
-            .lock()
-            .get(&key)
-            .filter(|held| held.granted)
-            .map(|held| held.file.clone());
+        let granted = |held: &Held| held.granted.then(|| held.file.clone());
+        let holds = table(node).held.lock().get(&key).and_then(granted);
         let unlocks = lock.kind == libc::F_UNLCK;
         if let Some(file) = holds {
             self.catch_up_on(caller, &file)?;
             // Changing to a shared lock lets others in too.
             if lock.kind != libc::F_WRLCK {
-                self.call_has_returned(caller, node);
-                self.seal(&handle);
+                self.appends.seal(caller, &handle.appender);
                 if unlocks {
                     return self.let_go(caller, vec![(file, Some(lock))]);
                 }
-                self.publish(caller)?;
+                self.appends.publish(caller)?;
             }
         } else if unlocks {
             return Ok(());
@@ -178,9 +199,9 @@ impl Fs {
         self.kept.ensure_room()?;
         let opened = self.lock_file(&handle, lock)?;
         // The closes of a caller that has died meanwhile would not have found this.
-        let file = self.before_answer(caller, || {
-            node.has_locks.store(true, Relaxed);
-            let mut all = node.locks.held.lock();
+        let file = self.waits.before_answer(caller, || {
+            table(node).used.store(true, Relaxed);
+            let mut all = table(node).held.lock();
             let held =
                 all.entry(key).or_insert(Held { file: opened.clone(), through: 0, granted: false });
             // A namesake's release may not even have begun. When it does, it must not take this lock away.
@@ -188,25 +209,25 @@ impl Fs {
             held.file.clone()
         })?;
 
-        let waiters = self.waits.for_locks.fetch_add(1, Relaxed);
+        let waiters = self.waiters.fetch_add(1, Relaxed);
         let mut pause = FIRST_PAUSE;
         let outcome = loop {
             // `close` does not wait for its release, but a lock taken after it must not find it pending.
-            let releasing = node.locks.releasing.load(Relaxed) > 0;
+            let releasing = table(node).releasing.load(Relaxed) > 0;
             match try_lock(&file, lock) {
                 Err(Errno::AGAIN) if wait || releasing => {}
                 outcome => break outcome,
             }
-            if waiters >= MAX_WAITERS || self.is_interrupted(caller) {
+            if waiters >= MAX_WAITERS || self.waits.is_interrupted(caller) {
                 break Err(if waiters >= MAX_WAITERS { Errno::NOLCK } else { Errno::INTR });
             }
             // A blocking call could not be interrupted.
             std::thread::sleep(pause);
             pause = MAX_PAUSE.min(pause * 2);
         };
-        self.waits.for_locks.fetch_sub(1, Relaxed);
+        self.waiters.fetch_sub(1, Relaxed);
         outcome?;
-        node.locks.held.lock().entry(key).and_modify(|held| held.granted = true);
+        table(node).held.lock().entry(key).and_modify(|held| held.granted = true);
         Ok(())
     }
 
@@ -215,9 +236,9 @@ impl Fs {
     }
 
     /// Releases the locks that belong to an open file rather than to a process. Nobody awaits this.
-    pub(super) fn unlock_handle(&self, caller: &Caller, handle: &Handle) {
+    pub fn unlock_handle(&self, caller: &Caller, handle: &Handle) {
         let ours = |_: &(u64, bool), held: &mut Held| held.through == handle.id;
-        let held = handle.node.locks.held.lock().extract_if(ours).map(|(_, held)| held).collect();
+        let held = table(&handle.node).held.lock().extract_if(ours).map(|(_, held)| held).collect();
         let _ = self.end_release(caller, &handle.node, held);
     }
 
@@ -227,7 +248,7 @@ impl Fs {
         let releases: Vec<_> = granted.map(|held| (held.file, None)).collect();
         let outcome =
             if releases.is_empty() { Ok(()) } else { self.let_go(&caller.steadfast(), releases) };
-        let _ = node.locks.releasing.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        let _ = table(node).releasing.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
         outcome
     }
 }

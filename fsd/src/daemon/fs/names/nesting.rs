@@ -7,16 +7,16 @@ use plaitfs_engine::{Error, Result};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::Fs;
-use super::attrs::{View, kind};
-use super::nodes::{Node, stat_at};
+use super::Names;
+use super::nodes::{Node, kind, stat_at};
+use super::views::View;
 
-impl Fs {
-    pub(super) fn ensure_innermost(&self, node: &Node, view: &View) -> Result<()> {
+impl Names {
+    pub fn ensure_innermost(&self, view: &View) -> Result<()> {
         if view.links() == 0 {
             return Ok(());
         }
-        self.ensure_no_backing(&self.nodes.ancestry(node.place().0))
+        self.ensure_no_backing(&self.nodes.ancestry(view.node.place().0))
     }
 
     /// Fails if the way from one directory to another crosses the border of a backing.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use plaitfs_engine::Stamp;
 use plaitfs_engine::format::Writer;
 
-use super::Caller;
+use crate::fs::Caller;
 
 /// A thread id may be used again.
 const WRITER_LIFE: Duration = Duration::from_secs(1);
@@ -48,10 +48,6 @@ fn insert_within<T>(map: &Mutex<HashMap<u32, T>>, limit: usize, thread: u32, val
 impl Caller {
     pub(super) fn identify(&self) -> Writer {
         Writer { pid: self.pid(), task: self.task().0 }
-    }
-
-    pub(super) fn pid(&self) -> u32 {
-        self.status().and_then(|status| status.get("Tgid")?.parse().ok()).unwrap_or(self.thread)
     }
 
     /// With the file that it was read from.

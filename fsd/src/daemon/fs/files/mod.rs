@@ -1,0 +1,238 @@
+//! Open files: opening, syncing and closing them.
+
+mod attrs;
+mod collective;
+mod contents;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::{Mutex, RwLock};
+use plaitfs_config::{FileRules, Pointer};
+use plaitfs_engine::protocol::{Command, Edit};
+use plaitfs_engine::{FileKey, Result, access};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+pub use self::attrs::Attr;
+use self::attrs::shown;
+use crate::fs::Caller;
+use crate::fs::appends::{Appender, Appends};
+use crate::fs::names::{Names, Node, Slots, View};
+use crate::fs::waits::{Waits, unless_unmerged};
+
+/// The kernel's own flag for an open by `exec`.
+const EXEC: u32 = 0x20;
+
+pub struct Files {
+    names: Arc<Names>,
+    appends: Arc<Appends>,
+    waits: Arc<Waits>,
+    rules: FileRules,
+    handles: RwLock<HashMap<u64, Arc<Handle>>>,
+}
+
+pub struct Handle {
+    pub id: u64,
+    pub node: Arc<Node>,
+    /// Read-only, write-only or both.
+    pub access: OFlags,
+    pub appender: Appender,
+    pub slots: Slots,
+    /// A handle that only appends has none, so that open files do not use up descriptors.
+    file: Mutex<Option<Arc<File>>>,
+    /// The indexed length when the file was opened, and the range below it that was written directly.
+    indexed: u64,
+    overwritten: Mutex<Option<Range<u64>>>,
+    collective: AtomicBool,
+}
+
+pub struct Opened {
+    pub handle: u64,
+    /// Whether the handle may see the file grow through a merge.
+    pub merging: bool,
+}
+
+impl Handle {
+    pub fn reads(&self) -> bool {
+        self.access != OFlags::WRONLY
+    }
+
+    /// Whether closing it may wait for the backing.
+    pub fn has_descriptor(&self) -> bool {
+        self.file.lock().is_some()
+    }
+
+    pub fn read_collectively(&self) {
+        self.collective.store(true, Relaxed);
+    }
+
+    fn keep(&self, file: Arc<File>) -> Arc<File> {
+        self.node.add_file(&file);
+        // Closing the one before may wait for the backing, so it is done with the lock let go.
+        let _before = self.file.lock().replace(file.clone());
+        file
+    }
+}
+
+impl Files {
+    pub fn new(
+        names: Arc<Names>,
+        appends: Arc<Appends>,
+        waits: Arc<Waits>,
+        rules: FileRules,
+    ) -> Self {
+        Self { names, appends, waits, rules, handles: RwLock::default() }
+    }
+
+    pub fn handle(&self, id: u64) -> Result<Arc<Handle>> {
+        Ok(self.handles.read().get(&id).cloned().ok_or(Errno::BADF)?)
+    }
+
+    /// A handle's main file as it is now, which may be on a fresh inode.
+    pub fn current(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
+        let kept = handle.file.lock().clone();
+        if let Some(file) = kept {
+            let view = self.names.fresh_view(&handle.node, &file)?;
+            if !view.has_moved() {
+                return Ok((file, view));
+            }
+            self.names.finish_move(caller, &view.listing)?;
+        }
+        let file = handle.keep(Arc::new(
+            self.names
+                .open_node(&handle.node, handle.access | self.names.backing().uncached())?
+                .into(),
+        ));
+        let view = self.names.fresh_view(&handle.node, &file)?;
+        Ok((file, view))
+    }
+
+    pub fn open(&self, caller: &Caller, id: u64, flags: OFlags, disarm: bool) -> Result<Opened> {
+        let node = self.names.node(id)?;
+        // A program that may be run need not be readable.
+        let fd = if flags.bits() & EXEC != 0 {
+            self.names.open_node(&node, self.names.access_for(flags))?
+        } else {
+            self.names.open_for(caller, &node, self.names.access_for(flags))?
+        };
+        if disarm {
+            self.names.drop_privileges(&node)?;
+        }
+        self.adopt(caller, node, fd, flags)
+    }
+
+    pub fn create(
+        &self,
+        caller: &Caller,
+        parent: u64,
+        name: &OsStr,
+        mode: Mode,
+        flags: OFlags,
+    ) -> Result<(Attr, Opened)> {
+        let (node, fd) = self.names.create(caller, parent, name, mode, flags)?;
+        let id = node.id;
+        let created = self.adopt(caller, node, fd, flags).and_then(|opened| {
+            let attr = self.getattr(id).inspect_err(|_| _ = self.release(caller, opened.handle))?;
+            Ok((attr, opened))
+        });
+        created.inspect_err(|_| self.names.forget(id, 1))
+    }
+
+    fn adopt(
+        &self,
+        caller: &Caller,
+        node: Arc<Node>,
+        fd: OwnedFd,
+        flags: OFlags,
+    ) -> Result<Opened> {
+        let (file, access) = (Arc::new(File::from(fd)), flags & OFlags::RWMODE);
+        let writes = access != OFlags::RDONLY;
+        let view = self.names.fresh_view(&node, &file)?;
+        let truncates = flags.contains(OFlags::TRUNC);
+        let known_size = shown(&node).size.load(Relaxed);
+        let len = if truncates { 0 } else { self.attr(&view).stat.stx_size };
+        let path = self.names.path(&node);
+        let (id, rule) = (self.names.new_id(), self.rules.rule(&path));
+        let handle = Handle {
+            id,
+            access,
+            appender: self.appends.appender(id, node.clone(), rule, len),
+            node,
+            slots: Slots::default(),
+            file: Mutex::default(),
+            indexed: access::indexed_len(&view.listing, len),
+            overwritten: Mutex::default(),
+            collective: self.rules.collective_read(&path).into(),
+        };
+        let appends = writes && (flags.contains(OFlags::APPEND) || rule.pointer == Pointer::Shared);
+        if appends {
+            self.appends.join(caller, &handle.appender, &file, &view)?;
+        }
+        if truncates {
+            // Having joined, the file has state, and the truncation is ordered with other ranks' appends.
+            self.truncate(caller, &handle.node, &file, 0)?;
+        } else if flags.bits() & EXEC != 0 {
+            // `exec` maps the file without asking for its size. This makes the kernel look it up again.
+            if self.waits.merge(caller, &view.listing, true)?
+                && self.names.fresh_view(&handle.node, &file)?.len() != known_size
+            {
+                return Err(Errno::STALE.into());
+            }
+        } else if handle.reads() {
+            // What is written stays readable. The error comes again at its end.
+            unless_unmerged(self.merge_to_read(caller, &view))?;
+        }
+        if handle.reads() || !flags.contains(OFlags::APPEND) || handle.appender.is_direct() {
+            handle.keep(file);
+        }
+        shown(&handle.node).readers.fetch_add(handle.reads().into(), Relaxed);
+        self.handles.write().insert(id, Arc::new(handle));
+        Ok(Opened { handle: id, merging: appends || view.listing.is_active() })
+    }
+
+    pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
+        let handle = self.handle(handle)?;
+        self.waits.before_answer(caller, || self.appends.every_call_has_returned(&handle.node))?;
+        self.sync(caller, &handle, data_only)
+    }
+
+    fn sync(&self, caller: &Caller, handle: &Handle, data_only: bool) -> Result<()> {
+        let mut key = self.appends.seal(caller, &handle.appender);
+        let mut known = key.unwrap_or(FileKey(handle.node.inode));
+        if handle.has_descriptor() {
+            let (file, view) = self.current(caller, handle)?;
+            if data_only { file.sync_data() } else { file.sync_all() }?;
+            key = key.or(view.listing.is_active().then_some(view.listing.key));
+            known = key.unwrap_or(view.listing.key);
+        }
+        key.map_or(Ok(()), |key| self.waits.command(caller, Command::Sync(Some(key))).map(drop))?;
+        self.appends.check_losses(&handle.appender, known)
+    }
+
+    pub fn release(&self, caller: &Caller, handle: u64) -> Option<Arc<Handle>> {
+        let handle = self.handles.write().remove(&handle)?;
+        shown(&handle.node).readers.fetch_sub(handle.reads().into(), Relaxed);
+        handle.appender.close();
+        let overwritten = handle.overwritten.lock().take();
+        if let Err(error) =
+            overwritten.map_or(Ok(()), |range| self.index_overwritten(caller, &handle, range))
+        {
+            let path = self.names.path(&handle.node);
+            tracing::warn!("`plait verify` will take an overwrite of {path:?} for damage: {error}");
+        }
+        Some(handle)
+    }
+
+    fn index_overwritten(&self, caller: &Caller, handle: &Handle, range: Range<u64>) -> Result<()> {
+        let (file, view) = self.current(caller, handle)?;
+        let edit = Edit::Overwritten { offset: range.start, len: range.end - range.start };
+        self.waits.command(caller, Command::Edit(self.names.anchor(&file, &view)?, edit)).map(drop)
+    }
+}

@@ -1,0 +1,120 @@
+//! A main file together with its state, from which the parts above choose how to reach it.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use plaitfs_engine::Result;
+use plaitfs_engine::backing::{Anchor, birth_of};
+use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::format::listing::{Item, Listing};
+use rustix::fs::{self, AtFlags, FileType, OFlags, Statx};
+
+use super::Names;
+use super::nodes::{Node, kind, reopen, stat_at};
+
+/// A main file as it is in the backing.
+pub struct View {
+    pub node: Arc<Node>,
+    /// The id of the mirror by which it was reached.
+    pub mirror: Option<u64>,
+    pub stat: Statx,
+    /// Empty if the file is known not to be active.
+    pub listing: Listing,
+}
+
+impl View {
+    pub(super) fn through(self, mirror: u64) -> Self {
+        Self { mirror: Some(mirror), ..self }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.listing.visible_len(self.stat.stx_size)
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.listing.has_moved_from(self.stat.stx_ino)
+    }
+
+    /// The links that are the user's.
+    pub fn links(&self) -> u32 {
+        self.stat.stx_nlink.saturating_sub(self.listing.links_to(self.stat.stx_ino))
+    }
+}
+
+impl Names {
+    /// An active file has a pin, so one that was found by name and has one link costs nothing more.
+    /// Otherwise be `thorough`: the one link may be the pin.
+    pub fn view(&self, node: &Arc<Node>, stat: Statx, thorough: bool) -> Result<View> {
+        node.mode.store(stat.stx_mode.into(), Relaxed);
+        let may_be_active = stat.stx_nlink > 1 || thorough || self.backing.has_stale_attributes();
+        let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
+        let listing =
+            if managed { self.listing(node, &stat, thorough)? } else { Listing::default() };
+        Ok(View { node: node.clone(), mirror: None, stat, listing })
+    }
+
+    pub fn fresh_view(&self, node: &Arc<Node>, file: impl AsFd) -> Result<View> {
+        self.view(node, stat_at(file, "")?, true)
+    }
+
+    /// No head's name recurs, so while a finished head is there, and the file has as many links, the last
+    /// listing stands. Looking one name up is several times quicker than listing, where it proves anything.
+    fn listing(&self, node: &Node, stat: &Statx, thorough: bool) -> Result<Listing> {
+        let links = (stat.stx_ino, stat.stx_nlink);
+        let stands = |(before, listing): &((u64, u32), Listing)| {
+            let head = listing.head().filter(|head| head.is_finished() && *before == links);
+            head.is_some_and(|head| self.surely_exists(&Name::item(listing.key, Item::Head(head))))
+        };
+        let last = node.listing.lock().clone();
+        if let Some((_, listing)) = last.filter(stands) {
+            return Ok(listing);
+        }
+        // Before contents are read or changed, a second link must once be proved to be no pin.
+        let linked = Some((stat.stx_nlink, stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec));
+        let listing = if thorough && stat.stx_nlink > 1 && *node.unpinned.lock() != linked {
+            let listing = self.backing.look_hard(stat.stx_ino)?;
+            *node.unpinned.lock() = linked.filter(|_| listing.is_empty());
+            listing
+        } else {
+            self.backing.look(stat.stx_ino)?
+        };
+        // A link that came or went between the two readings would be missed for good.
+        let settled = listing.links_to(stat.stx_ino) == u32::from(listing.is_active())
+            && listing.is_active() == (stat.stx_nlink > 1);
+        *node.listing.lock() = settled.then(|| (links, listing.clone()));
+        Ok(listing)
+    }
+
+    fn surely_exists(&self, name: &Name) -> bool {
+        let backing = &self.backing;
+        !backing.caches_names()
+            && !backing.has_stale_attributes()
+            && fs::statat(backing.root(), name.to_string(), AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
+    pub fn stat(&self, id: u64) -> Result<View> {
+        if let Some(original) = self.nodes.original(id) {
+            return Ok(self.stat(original)?.through(id));
+        }
+        let node = self.nodes.get(id)?;
+        let (parent, name) = node.place();
+        let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
+        match named.filter(|stat| self.nodes.id_of(stat) == id) {
+            Some(stat) => self.view(&node, stat, false),
+            None => self.fresh_view(&node, self.open_node(&node, OFlags::PATH)?),
+        }
+    }
+
+    /// The protocol's thread may be the last to close its descriptor, which with `O_PATH` cannot wait.
+    pub fn anchor(&self, file: &File, view: &View) -> Result<Anchor> {
+        Ok(Anchor {
+            inode: view.stat.stx_ino,
+            birth: birth_of(file.as_fd(), &view.stat),
+            path: self.nodes.path(&view.node).into_os_string().into_vec(),
+            fd: Some(Arc::new(reopen(file, OFlags::PATH)?)),
+        })
+    }
+}

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::cli::invalid;
 use crate::locate::{self, MountInfo};
 use crate::report::RankReport;
+use crate::text::to_json;
 
 /// The longest line in either direction. The status of 10,000 peers takes about 2 MB.
 pub const MAX_LINE: u64 = 16 << 20;
@@ -57,12 +58,6 @@ pub fn at_socket<T>(
 ) -> Result<T> {
     let dir = rustix::fs::open(journal_dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     Ok(use_socket(fd_path(&dir).join("control"))?)
-}
-
-pub fn to_line(value: &impl Serialize) -> Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(value).map_err(std::io::Error::from)?;
-    line.push(b'\n');
-    Ok(line)
 }
 
 /// None at the end of the input.
@@ -111,7 +106,7 @@ impl Connection {
         let died =
             || Error::new(Errno::NOTCONN, "the daemon died; mount again to merge its journal");
         self.0.get_mut().set_read_timeout(Some(allowed.saturating_add(SLACK)))?;
-        self.0.get_mut().write_all(&to_line(request)?).map_err(|_| died())?;
+        self.0.get_mut().write_all(to_json(request)?.as_bytes()).map_err(|_| died())?;
         match read_line::<Result<Response>>(&mut self.0) {
             Ok(response) => response.ok_or_else(died)?,
             Err(error) if error.errno() == Errno::AGAIN => {

@@ -14,7 +14,8 @@ use rustix::io::{Errno, FdFlags};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::control::{read_line, to_line};
+use crate::control::read_line;
+use crate::text::to_json;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Greeting {
@@ -38,16 +39,12 @@ pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
 
 /// Replaces this process with a sibling, which gets the same arguments. Returns only on failure.
 pub fn become_program(name: &str) -> Error {
-    match sibling(name) {
-        Ok(path) => Error::new(
-            Errno::NOEXEC,
-            format!(
-                "cannot run {path:?}: {}",
-                Command::new(&path).args(std::env::args_os().skip(1)).exec()
-            ),
-        ),
-        Err(error) => error,
-    }
+    let path = match sibling(name) {
+        Ok(path) => path,
+        Err(error) => return error,
+    };
+    let error = Command::new(&path).args(std::env::args_os().skip(1)).exec();
+    Error::new(Errno::NOEXEC, format!("cannot run {path:?}: {error}"))
 }
 
 pub struct Daemon(Child);
@@ -81,21 +78,17 @@ impl Daemon {
     }
 
     fn send(&mut self, message: &impl Serialize) -> Result<()> {
-        let sent = self.0.stdin.as_mut().ok_or(Errno::IO)?.write_all(&to_line(message)?);
+        let sent = self.0.stdin.as_mut().ok_or(Errno::IO)?.write_all(to_json(message)?.as_bytes());
         sent.map_err(|_| Error::new(Errno::IO, "plaitd ended just after it had mounted"))
     }
 
     /// Waits until the mount serves requests.
     pub fn card(&mut self) -> Result<Value> {
-        match read_line::<Result<Value>>(&mut BufReader::new(
-            self.0.stdout.take().ok_or(Errno::IO)?,
-        ))? {
-            Some(card) => card,
-            None => Err(Error::new(
-                Errno::IO,
-                format!("plaitd ended before it had mounted ({})", self.0.wait()?),
-            )),
-        }
+        let mut output = BufReader::new(self.0.stdout.take().ok_or(Errno::IO)?);
+        read_line::<Result<Value>>(&mut output)?.unwrap_or_else(|| {
+            let status = self.0.wait()?;
+            Err(Error::new(Errno::IO, format!("plaitd ended before it had mounted ({status})")))
+        })
     }
 
     pub fn confirm(mut self, cards: &[Value]) -> Result<Child> {

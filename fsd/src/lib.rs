@@ -21,4 +21,4 @@ mod sharing;
 pub mod signals;
 mod status;
 pub mod survey;
-mod text;
+pub mod text;

@@ -10,7 +10,7 @@ use plaitfs_engine::{Context, Error, Result};
 use crate::cli::{invalid, print};
 use crate::locate;
 use crate::report::RankReport;
-use crate::text::{size, table, time, titles, to_json};
+use crate::text::{size, time, titled, to_json};
 
 /// A phase is marked when it takes this many times the median rank's time for each byte.
 const STRAGGLER: f64 = 2.0;
@@ -69,16 +69,9 @@ fn side_by_side(reports: &[RankReport]) -> String {
     });
     let rows = reports.iter().map(|report| {
         let cell = |(phase, median): ((u64, u64), Option<f64>)| {
-            let slow = cost(phase)
-                .zip(median)
-                .map(|(cost, median)| cost / median)
-                .filter(|ratio| *ratio >= STRAGGLER);
-            format!(
-                "{} in {}{}",
-                size(phase.0),
-                time(phase.1),
-                slow.map_or(String::new(), |ratio| format!(" ({ratio:.1}x slower)"))
-            )
+            let ratio = cost(phase).zip(median).map(|(cost, median)| cost / median);
+            let slow = ratio.filter(|it| *it >= STRAGGLER).map(|it| format!(" ({it:.1}x slower)"));
+            format!("{} in {}{}", size(phase.0), time(phase.1), slow.unwrap_or_default())
         };
         let rails: Vec<String> = report
             .rails
@@ -92,11 +85,7 @@ fn side_by_side(reports: &[RankReport]) -> String {
             .chain([rails.join(", ")])
             .collect()
     });
-    table(
-        [titles(&["RANK", "HOST", "JOURNAL", "EXCHANGE", "STAGE", "WRITE", "SENT"])]
-            .into_iter()
-            .chain(rows),
-    )
+    titled(&["RANK", "HOST", "JOURNAL", "EXCHANGE", "STAGE", "WRITE", "SENT"], rows)
 }
 
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! `plait status`, for people and as JSON.
 
-use std::fmt::Write;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
@@ -10,9 +9,9 @@ use plaitfs_engine::Result;
 use crate::cli::print;
 use crate::control;
 use crate::locate;
-use crate::report::RankReport;
+use crate::report::{Counters, RankReport};
 use crate::survey::{self, Health, Survey};
-use crate::text::{size, table, time, titles, to_json};
+use crate::text::{size, table, time, titled, to_json};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -39,60 +38,31 @@ pub fn show(path: &Path, json: bool, watch: bool) -> Result<()> {
 
 fn describe_rank(report: &RankReport) -> String {
     let RankReport { journal, counters, .. } = report;
+    let Counters { appended_records: writes, bypassed_records: bypassed, merge, .. } = counters;
+    let (used, room) = (size(journal.used_bytes), size(journal.max_bytes));
+    let (appended, written) = (size(counters.appended_bytes), size(merge.aggregated_bytes));
+    let sick = report.sickness.as_ref().map(|symptom| format!("SICK: {symptom}"));
     let incidents: Vec<_> =
         report.incidents.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
     let facts = [
         ("rank", format!("{} on {}, process {}", report.rank, report.host, report.pid)),
         ("mount", format!("{} at {}", report.backing.display(), report.mountpoint.display())),
-        (
-            "journal",
-            format!(
-                "{} of {} in {}",
-                size(journal.used_bytes),
-                size(journal.max_bytes),
-                journal.dir.display()
-            ),
-        ),
-        (
-            "appended",
-            format!(
-                "{} in {} writes, {} by the bypass",
-                size(counters.appended_bytes),
-                counters.appended_records,
-                counters.bypassed_records
-            ),
-        ),
+        ("journal", format!("{used} of {room} in {}", journal.dir.display())),
+        ("appended", format!("{appended} in {writes} writes, {bypassed} by the bypass")),
         ("backlog", format!("{} in {} files", size(report.backlog_bytes), report.files)),
-        ("merge delay", time(counters.merge.merge_delay_ns)),
-        (
-            "aggregated",
-            format!(
-                "{}; {} epochs decided",
-                size(counters.merge.aggregated_bytes),
-                counters.merge.epochs
-            ),
-        ),
-        (
-            "backing",
-            report.sickness.as_ref().map_or("sound".into(), |symptom| format!("SICK: {symptom}")),
-        ),
+        ("merge delay", time(merge.merge_delay_ns)),
+        ("aggregated", format!("{written}; {} epochs decided", merge.epochs)),
+        ("backing", sick.unwrap_or_else(|| "sound".into())),
         ("incidents", if incidents.is_empty() { "none".into() } else { incidents.join(", ") }),
         ("last error", report.last_error.clone().unwrap_or_else(|| "none".into())),
     ];
     let mut text = table(facts.map(|(name, value)| vec![name.to_owned(), value])) + "\n";
     let rails = report.rails.iter().map(|rail| {
         let health = if rail.healthy { "up" } else { "DOWN" };
-        vec![
-            rail.name.clone(),
-            rail.address.clone(),
-            health.into(),
-            size(rail.sent_bytes),
-            size(rail.received_bytes),
-        ]
+        let (sent, received) = (size(rail.sent_bytes), size(rail.received_bytes));
+        vec![rail.name.clone(), rail.address.clone(), health.into(), sent, received]
     });
-    text += &table(
-        [titles(&["RAIL", "ADDRESS", "HEALTH", "SENT", "RECEIVED"])].into_iter().chain(rails),
-    );
+    text += &titled(&["RAIL", "ADDRESS", "HEALTH", "SENT", "RECEIVED"], rails);
     let peers = report.peers.iter().map(|peer| {
         let health = match (peer.reachable, peer.sick) {
             (false, _) => "SILENT",
@@ -101,61 +71,40 @@ fn describe_rank(report: &RankReport) -> String {
         };
         let rails =
             format!("{}/{}", peer.rails_up.iter().filter(|up| **up).count(), report.rails.len());
-        vec![
-            format!("{:.8}", peer.rank),
-            peer.host.clone(),
-            health.into(),
-            rails,
-            peer.clock_error_ns.map_or("-".into(), time),
-        ]
+        let error = peer.clock_error_ns.map_or("-".into(), time);
+        vec![format!("{:.8}", peer.rank), peer.host.clone(), health.into(), rails, error]
     });
     if !report.peers.is_empty() {
         text += "\n";
-        text += &table(
-            [titles(&["PEER", "HOST", "HEALTH", "RAILS", "CLOCK ERROR"])].into_iter().chain(peers),
-        );
+        text += &titled(&["PEER", "HOST", "HEALTH", "RAILS", "CLOCK ERROR"], peers);
     }
     text
 }
 
 fn describe_backing(survey: &Survey) -> String {
     let ranks = survey.ranks.iter().map(|rank| {
+        let silence = humantime::format_duration(Duration::from_secs(rank.silent_seconds));
         let state = match rank.state {
             Health::Live => "live".into(),
-            Health::Silent => format!(
-                "silent for {}",
-                humantime::format_duration(Duration::from_secs(rank.silent_seconds))
-            ),
+            Health::Silent => format!("silent for {silence}"),
             Health::Dead => "dead".into(),
             Health::Wiped => "dead, journal wiped".into(),
         };
-        vec![
-            rank.host.clone(),
-            rank.rank.to_string(),
-            state,
-            rank.journal_dir.display().to_string(),
-        ]
+        let journal = rank.journal_dir.display().to_string();
+        vec![rank.host.clone(), rank.rank.to_string(), state, journal]
     });
     let mut text = match survey.ranks.len() {
         0 => "No rank has the backing mounted, and no journal waits to be merged.\n".to_owned(),
-        _ => table([titles(&["HOST", "RANK", "STATE", "JOURNAL"])].into_iter().chain(ranks)),
+        _ => titled(&["HOST", "RANK", "STATE", "JOURNAL"], ranks),
     };
     if survey.ranks.iter().any(|rank| rank.state != Health::Live) {
-        let _ = writeln!(
-            text,
-            "\nTo merge a dead rank's journal, run `plait recover BACKING --journal-dir JOURNAL` on its host."
-        );
-        let _ = writeln!(
-            text,
-            "If the journal is gone for good, run `plait gc BACKING --forget RANK`."
-        );
+        text += "\nTo merge a dead rank's journal, run `plait recover BACKING --journal-dir JOURNAL` on \
+            its host.\nIf the journal is gone for good, run `plait gc BACKING --forget RANK`.\n";
     }
     if !survey.purged.is_empty() {
         let names = survey.purged.join(", ");
-        let _ = writeln!(
-            text,
-            "\nA purge has taken {names} from .plait; the next mount makes them again."
-        );
+        text +=
+            &format!("\nA purge has taken {names} from .plait; the next mount makes them again.\n");
     }
     if survey.lost_and_found.is_empty() {
         return text + "\nlost+found is empty.\n";
@@ -164,5 +113,5 @@ fn describe_backing(survey: &Survey) -> String {
         .lost_and_found
         .iter()
         .map(|file| vec![size(file.bytes), file.path.display().to_string()]);
-    text + "\n" + &table([titles(&["SIZE", "IN LOST+FOUND"])].into_iter().chain(lost))
+    text + "\n" + &titled(&["SIZE", "IN LOST+FOUND"], lost)
 }

@@ -42,6 +42,6 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     rows.iter().map(line).collect()
 }
 
-pub fn titles(names: &[&str]) -> Vec<String> {
-    names.iter().map(|name| name.to_string()).collect()
+pub fn titled(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    table([titles.iter().map(|title| title.to_string()).collect()].into_iter().chain(rows))
 }

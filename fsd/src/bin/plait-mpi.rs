@@ -11,10 +11,11 @@ use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use plaitfs::cli::{self, Cli, Command, invalid};
-use plaitfs::control::{from_line, to_line};
+use plaitfs::control::from_line;
 use plaitfs::launch::{Daemon, Greeting};
 use plaitfs::signals::forwarding_signals;
 use plaitfs::survey::this_host;
+use plaitfs::text::to_json;
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
 use serde_json::Value;
@@ -112,7 +113,7 @@ fn finish<'a, D: ?Sized>(mut request: Request<'a, D, impl Scope<'a>>, check: imp
 
 /// Gives every rank every rank's verdict.
 fn exchange(world: &SimpleCommunicator, own: &Verdict, check: impl Fn()) -> Result<Vec<Verdict>> {
-    let line = to_line(own)?;
+    let line = to_json(own)?.into_bytes();
     let (len, mut lens) = (line.len() as i32, vec![0; world.size() as usize]);
     mpi::request::scope(|scope| {
         finish(world.immediate_all_gather_into(scope, &len, &mut lens[..]), &check)

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use plaitfs::control::{MAX_LINE, MERGE_TIME, Request, Response, at_socket, from_line, to_line};
+use plaitfs::control::{MAX_LINE, MERGE_TIME, Request, Response, at_socket, from_line};
+use plaitfs::text::to_json;
 use plaitfs_engine::protocol::Command;
-use plaitfs_engine::{Context, Error, Result, Watch};
+use plaitfs_engine::{Context, Error, Result, Watch, access};
 use rustix::fs::{AtFlags, statat};
 use rustix::io::Errno;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -53,7 +54,7 @@ async fn converse(stream: UnixStream, mounted: Rc<Mounted>) {
         let mut reprieve = None;
         let response =
             async { respond(&mounted, from_line(&line)?, &mut leased, &mut reprieve).await }.await;
-        if stream.write_all(&to_line(&response).unwrap_or_default()).await.is_err() {
+        if stream.write_all(to_json(&response).unwrap_or_default().as_bytes()).await.is_err() {
             break;
         }
     }
@@ -158,8 +159,8 @@ async fn sync_file(mounted: &Mounted, path: OsString) -> Result<()> {
         )
     });
     let listing = listing.await?;
-    if let Some(head) = listing.head().filter(|_| listing.is_active()) {
-        engine.command(Command::Barrier { key: listing.key, id: head.id, reading: false }).await?;
+    if let Some(merge) = access::merge_first(&listing, false) {
+        engine.command(merge).await?;
         engine.command(Command::Sync(Some(listing.key))).await?;
     }
     let losses = &mounted.rank.journal.losses;

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use plaitfs::cli::{self, invalid, print};
-use plaitfs::control::to_line;
 use plaitfs::doctor::{Finding, ip_of, subject};
 use plaitfs::survey::{self, Health};
+use plaitfs::text::to_json;
 use plaitfs_config::Config;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, random_bytes};
@@ -35,7 +35,7 @@ struct Peer {
 }
 
 pub fn report(mount: &cli::Mount) -> Result<()> {
-    print(String::from_utf8_lossy(&to_line(&examine(&subject(mount)?))?))
+    print(to_json(&examine(&subject(mount)?))?)
 }
 
 fn open(provider: &str, rails: &[String], key: [u8; 32]) -> Result<Fabric, Error> {

@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plaitfs::cli;
-use plaitfs::control::{MERGE_TIME, read_line, to_line};
+use plaitfs::control::{MERGE_TIME, read_line};
 use plaitfs::launch::Greeting;
 use plaitfs::places::Places;
 use plaitfs::profile;
 use plaitfs::report::RankReport;
+use plaitfs::text::to_json;
 use plaitfs_config::Config;
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
@@ -72,12 +73,8 @@ struct Running {
 }
 
 pub async fn within<T>(limit: Duration, merging: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| {
-        Error::new(
-            Errno::TIMEDOUT,
-            format!("not merged after {}", humantime::format_duration(limit)),
-        )
-    };
+    let span = humantime::format_duration(limit);
+    let late = |_| Error::new(Errno::TIMEDOUT, format!("not merged after {span}"));
     timeout(limit, merging).await.map_err(late)?
 }
 
@@ -94,7 +91,7 @@ pub async fn run(arguments: &cli::Mount, manner: Manner) -> Result<()> {
     let greeting = read_line(&mut std::io::stdin().lock())?.unwrap_or_default();
     let running = start(arguments, manner, greeting).await;
     let card = running.as_ref().map(|running| &running.mounted.rank.card);
-    let told = to_line(&card).and_then(|line| Ok(std::io::stdout().write_all(&line)?));
+    let told = to_json(&card).and_then(|line| Ok(std::io::stdout().write_all(line.as_bytes())?));
     // The launcher reports an error.
     let Ok(running) = running else { return Ok(()) };
     let cards = aside(|| read_line::<Vec<RankCard>>(&mut std::io::stdin().lock()))
@@ -178,13 +175,8 @@ impl Running {
         });
         if self.config.profile {
             let (backing, report) = (rank.backing.clone(), mounted.report().await);
-            outcome = outcome.and(
-                within(
-                    LAST_WORDS.max(ending.limit),
-                    aside(move || profile::save(&backing, &report)),
-                )
-                .await,
-            );
+            let saving = aside(move || profile::save(&backing, &report));
+            outcome = outcome.and(within(LAST_WORDS.max(ending.limit), saving).await);
         }
         // Jobs put their ids in their mountpoints, so each would leave a directory on every node.
         let for_one_job = mounted.manner.leased && self.config.journal.dir.is_none();

@@ -136,11 +136,8 @@ impl Appender {
     }
 
     pub fn stream(&self) -> Option<(FileKey, StreamId)> {
-        if let Route::Journal(joined) = &*self.route.lock() {
-            Some((joined.key, joined.stream))
-        } else {
-            None
-        }
+        let Route::Journal(joined) = &*self.route.lock() else { return None };
+        Some((joined.key, joined.stream))
     }
 }
 
@@ -182,11 +179,8 @@ impl Appends {
             Some(outcome) => route(outcome),
             None => {
                 self.names.ensure_innermost(view)?;
-                self.waits.command_then(
-                    caller,
-                    Command::Open(self.names.anchor(file, view)?),
-                    route,
-                )?
+                let open = Command::Open(self.names.anchor(file, view)?);
+                self.waits.command_then(caller, open, route)?
             }
         };
         // An error of the backing can look like the loss of a file's last name.

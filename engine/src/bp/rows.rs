@@ -79,7 +79,7 @@ impl Ranks {
 
 /// Consecutive rows that go to one data file.
 #[derive(Clone, Copy, Default)]
-pub struct Share {
+pub struct Portion {
     pub first_row: u64,
     pub rows: u64,
     pub offset: u64,
@@ -91,7 +91,7 @@ pub struct Census {
     pub rows: u64,
     pub len: u64,
     /// At most one for each data file, of about equal lengths. None is empty.
-    pub shares: Vec<Share>,
+    pub portions: Vec<Portion>,
     share_len: u64,
     ranks: Ranks,
 }
@@ -107,7 +107,7 @@ impl Visitor for Census {
 
     fn takes_batch(&mut self, batch: &Batch) -> bool {
         let Batch { summary, origins, .. } = batch;
-        let in_one_share = self.len + summary.len <= self.shares.len() as u64 * self.share_len;
+        let in_one_share = self.len + summary.len <= self.portions.len() as u64 * self.share_len;
         if in_one_share {
             (0..)
                 .zip(origins)
@@ -127,12 +127,16 @@ impl Census {
     }
 
     fn count(&mut self, rows: u64, len: u64) {
-        if self.len >= self.shares.len() as u64 * self.share_len {
-            self.shares.push(Share { first_row: self.rows, offset: self.len, ..Share::default() });
+        if self.len >= self.portions.len() as u64 * self.share_len {
+            self.portions.push(Portion {
+                first_row: self.rows,
+                offset: self.len,
+                ..Portion::default()
+            });
         }
-        let share = self.shares.last_mut().expect("the first row starts a share");
-        share.rows += rows;
-        share.len += len;
+        let portion = self.portions.last_mut().expect("the first row starts a portion");
+        portion.rows += rows;
+        portion.len += len;
         self.rows += rows;
         self.len += len;
     }

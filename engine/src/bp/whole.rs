@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::group::Group;
 use super::indices::Indices;
 use super::layout::{Attribute, Block, PAYLOAD, VARIABLES};
-use super::rows::{Census, NO_BOUNDS, Share, put_column, widen};
+use super::rows::{Census, NO_BOUNDS, Portion, put_column, widen};
 use super::sink::{Sink, reserve};
 use crate::history::History;
 use crate::{Error, Result};
@@ -30,17 +30,18 @@ pub fn write(
     indices: &mut Indices,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<u64> {
-    let mut blocks: Vec<_> = census.shares.iter().map(|share| blocks_of(share, census)).collect();
+    let mut blocks: Vec<_> =
+        census.portions.iter().map(|portion| blocks_of(portion, census)).collect();
     let places: Vec<_> =
         blocks.iter().map(|blocks| group(0, blocks, &[]).element_offsets()).collect();
-    for ((share, file), places) in census.shares.iter().zip(files).zip(&places) {
-        reserve(file, places[PAYLOAD] + share.len);
+    for ((portion, file), places) in census.portions.iter().zip(files).zip(&places) {
+        reserve(file, places[PAYLOAD] + portion.len);
     }
     std::thread::scope(|scope| {
         let copy = scope.spawn(|| {
-            (census.shares.iter().zip(files).zip(&places)).try_for_each(
-                |((share, file), places)| {
-                    copy_payload(history.main_file(), share, file, places[PAYLOAD], progress)
+            (census.portions.iter().zip(files).zip(&places)).try_for_each(
+                |((portion, file), places)| {
+                    copy_payload(history.main_file(), portion, file, places[PAYLOAD], progress)
                 },
             )
         });
@@ -67,24 +68,24 @@ fn group<'a>(number: u32, blocks: &'a [Block], attributes: &'a [Attribute]) -> G
     Group { step: 1, rank: number, subfile: number, blocks, attributes }
 }
 
-fn blocks_of(share: &Share, census: &Census) -> Vec<Block> {
+fn blocks_of(portion: &Portion, census: &Census) -> Vec<Block> {
     let block = |count, shape, start| Block { count, shape, start, bounds: NO_BOUNDS };
-    let mut blocks = vec![block(share.rows, census.rows, share.first_row); VARIABLES.len()];
-    blocks[PAYLOAD] = block(share.len, census.len, share.offset);
+    let mut blocks = vec![block(portion.rows, census.rows, portion.first_row); VARIABLES.len()];
+    blocks[PAYLOAD] = block(portion.len, census.len, portion.offset);
     blocks
 }
 
 /// Lets the kernel copy, or share, the bytes. Nothing else uses the two files' positions meanwhile.
 fn copy_payload(
     mut main: &File,
-    share: &Share,
+    portion: &Portion,
     mut out: &File,
     at: u64,
     progress: &dyn Fn(u64),
 ) -> Result<()> {
-    main.seek(SeekFrom::Start(share.offset))?;
+    main.seek(SeekFrom::Start(portion.offset))?;
     out.seek(SeekFrom::Start(at))?;
-    let mut left = share.len;
+    let mut left = portion.len;
     while left > 0 {
         let copied = io::copy(&mut main.take(left.min(STRIDE)), &mut out)?;
         if copied == 0 {
@@ -104,26 +105,26 @@ fn write_columns(
     places: &[Vec<u64>],
     blocks: &mut [Vec<Block>],
 ) -> Result<()> {
-    let (mut share, mut written) = (0, 0);
+    let (mut portion, mut written) = (0, 0);
     let (mut sinks, mut rows) = (Vec::new(), Vec::with_capacity(ROWS_AT_ONCE));
     census.walk(history, |row, _| {
         rows.push(row);
-        let ends_share = written + rows.len() as u64 == census.shares[share].rows;
-        if !ends_share && rows.len() < ROWS_AT_ONCE {
+        let ends_portion = written + rows.len() as u64 == census.portions[portion].rows;
+        if !ends_portion && rows.len() < ROWS_AT_ONCE {
             return Ok(());
         }
         if written == 0 {
-            let sink = |at: &u64| Sink::new(files[share], *at, COLUMN_BUFFER);
-            sinks = places[share][..PAYLOAD].iter().map(sink).collect();
+            let sink = |at: &u64| Sink::new(files[portion], *at, COLUMN_BUFFER);
+            sinks = places[portion][..PAYLOAD].iter().map(sink).collect();
         }
-        for (id, (sink, block)) in sinks.iter_mut().zip(&mut blocks[share]).enumerate() {
+        for (id, (sink, block)) in sinks.iter_mut().zip(&mut blocks[portion]).enumerate() {
             put_column(&rows, id, sink)?;
             block.bounds = widen(block.bounds, &rows, id);
         }
         written += rows.len() as u64;
         rows.clear();
-        if ends_share {
-            (share, written) = (share + 1, 0);
+        if ends_portion {
+            (portion, written) = (portion + 1, 0);
             sinks.iter_mut().try_for_each(Sink::flush)?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The checksummed wrapper round every frame and index entry.
+//! The checksummed wrapper around every frame and index entry.
 
 use rustix::io::Errno;
 use serde::Serialize;

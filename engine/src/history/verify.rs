@@ -10,7 +10,7 @@ use crate::format::index::{Author, Origin};
 pub const MAX_FINDINGS: usize = 50_000;
 
 /// Threads share a file in parts of at least this size.
-const LEAST_SHARE: u64 = 1 << 20;
+const LEAST_PORTION: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct Verdict {
@@ -100,7 +100,7 @@ impl Verdict {
 impl History {
     /// `progress` is told of each further stretch of the main file that has been checked.
     pub fn verify(&self, progress: &(dyn Fn(u64) + Sync)) -> Result<Verdict> {
-        let threads = (self.len() / LEAST_SHARE).clamp(1, super::threads() as u64);
+        let threads = (self.len() / LEAST_PORTION).clamp(1, super::threads() as u64);
         let bound = |n: u64| if n == threads { u64::MAX } else { self.len() / threads * n };
         let mut verdict = Verdict {
             index_damage: self.index_damage(),
@@ -138,7 +138,7 @@ impl History {
                 Source::Unindexed => verdict.found(&span, Fault::Unindexed, None),
             }
             unreported += span.len;
-            if unreported >= LEAST_SHARE {
+            if unreported >= LEAST_PORTION {
                 progress(std::mem::take(&mut unreported));
             }
             Ok(())

@@ -81,8 +81,8 @@ impl Fs {
     /// Gives None if the write may have to wait, and [`Files::write`] must follow.
     pub fn try_write(&self, caller: &Caller, piece: &Piece<&[u8]>) -> Option<Result<()>> {
         let handle = self.files.handle(piece.handle).ok()?;
-        let gathered = self.sharing.gather(&handle, piece.bytes);
-        gathered.or_else(|| self.appends.try_append(caller, &handle.appender, piece))
+        let filled = self.sharing.fill_part(&handle, piece.bytes);
+        filled.or_else(|| self.appends.try_append(caller, &handle.appender, piece))
     }
 
     pub fn grant(&self, caller: &Caller, handle: u64, message: &Message) -> Result<Message> {

@@ -394,7 +394,7 @@ impl Filesystem for Adapter {
         if command == wire::OPCODE {
             let call = input.to_vec();
             return self.serve(request, reply, move |fs, caller| {
-                Ok(fs.sharing.share(caller, handle.0, &call))
+                Ok(fs.sharing.call(caller, handle.0, &call))
             });
         }
         let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {

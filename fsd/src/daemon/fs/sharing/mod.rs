@@ -36,17 +36,17 @@ pub struct Sharing {
 
 /// What these calls have made of one handle.
 #[derive(Default)]
-struct Role {
+struct State {
     /// The file is known to be in no inner backing.
     innermost: AtomicBool,
     /// Its writes go into `part`, and fail if there is none.
-    gathers: AtomicBool,
+    fills_parts: AtomicBool,
     part: Mutex<Option<parts::Part>>,
     /// Set if the file was opened under `.plait/take`.
     line: OnceLock<Mutex<queues::Line>>,
 }
 
-fn role(handle: &Handle) -> &Role {
+fn state(handle: &Handle) -> &State {
     handle.slots.get()
 }
 
@@ -62,7 +62,7 @@ impl Sharing {
     }
 
     /// Answers the client library.
-    pub fn share(&self, caller: &Caller, handle: u64, call: &[u8]) -> Vec<u8> {
+    pub fn call(&self, caller: &Caller, handle: u64, call: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
         let mut answered =
             || self.answer(caller, &*self.files.handle(handle)?, wire::decode(call)?, &mut bytes);
@@ -87,7 +87,7 @@ impl Sharing {
         if reads && !handle.reads() {
             return Err(Errno::BADF.into());
         }
-        if role(handle).line.get().is_some() {
+        if state(handle).line.get().is_some() {
             return Err(invalid("name the file itself, not its path under .plait/take"));
         }
         if reads {
@@ -109,17 +109,17 @@ impl Sharing {
             Call::Read { group, share, view } => {
                 return self.offer_read(caller, handle, group, share, view);
             }
-            Call::Wait => return role(handle).await_round(false),
-            Call::Cancel => return role(handle).await_round(true),
+            Call::Wait => return state(handle).await_round(false),
+            Call::Cancel => return state(handle).await_round(true),
         }
         Ok(Some(span))
     }
 
     /// An inner backing would have a second pointer, and give every line out again.
     fn ensure_own_pointer(&self, caller: &Caller, handle: &Handle) -> Result<()> {
-        if !role(handle).innermost.load(Relaxed) {
+        if !state(handle).innermost.load(Relaxed) {
             self.names.ensure_innermost(&self.files.current(caller, handle)?.1)?;
-            role(handle).innermost.store(true, Relaxed);
+            state(handle).innermost.store(true, Relaxed);
         }
         Ok(())
     }

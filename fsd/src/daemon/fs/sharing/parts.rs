@@ -17,7 +17,7 @@ use plaitfs_engine::{Error, Result};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Role, Sharing, role};
+use super::{Sharing, State, state};
 use crate::driver::Engine;
 use crate::fs::Caller;
 use crate::fs::files::Handle;
@@ -88,7 +88,7 @@ fn seat(caller: &Caller, group: &Group) -> Result<Seat> {
     })
 }
 
-impl Role {
+impl State {
     fn part(&self) -> Result<MutexGuard<'_, Option<Part>>> {
         self.part.try_lock().ok_or_else(out_of_turn)
     }
@@ -119,8 +119,8 @@ impl Role {
 
 impl Sharing {
     /// Takes a write, if this handle's writes are for parts.
-    pub fn gather(&self, handle: &Handle, bytes: &[u8]) -> Option<Result<()>> {
-        role(handle).gathers.load(Relaxed).then(|| match &mut *role(handle).part()? {
+    pub fn fill_part(&self, handle: &Handle, bytes: &[u8]) -> Option<Result<()>> {
+        state(handle).fills_parts.load(Relaxed).then(|| match &mut *state(handle).part()? {
             Some(Part { buffer, outcome: None, .. }) if buffer.len() + bytes.len() <= CHUNK => {
                 buffer.extend_from_slice(bytes);
                 Ok(())
@@ -139,8 +139,8 @@ impl Sharing {
         if handle.access == OFlags::RDONLY {
             return Err(Errno::BADF.into());
         }
-        *role(handle).part()? = Some(self.new_part(caller)?);
-        role(handle).gathers.store(true, Relaxed);
+        *state(handle).part()? = Some(self.new_part(caller)?);
+        state(handle).fills_parts.store(true, Relaxed);
         Ok(())
     }
 
@@ -155,7 +155,7 @@ impl Sharing {
     }
 
     pub(super) fn stage_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
-        let mut slot = role(handle).part()?;
+        let mut slot = state(handle).part()?;
         *slot = Some(self.staged(caller, &mut slot)?);
         Ok(())
     }
@@ -166,7 +166,7 @@ impl Sharing {
         handle: &Handle,
         group: Group,
     ) -> Result<Option<Span>> {
-        let part = self.staged(caller, &mut *role(handle).part()?)?;
+        let part = self.staged(caller, &mut *state(handle).part()?)?;
         let (key, stream) = handle.appender.stream().ok_or_else(removed)?;
         let (seat, timeout) = (seat(caller, &group)?, group.timeout());
         if caller.uid != 0 {
@@ -203,11 +203,11 @@ impl Sharing {
     }
 
     fn offer_part(&self, handle: &Handle, mut part: Part, step: PartStep) -> Result<Option<Span>> {
-        let mut slot = role(handle).part()?;
+        let mut slot = state(handle).part()?;
         part.outcome =
             Some(self.waits.engine().ask(Command::Part(part.id, step), |outcome| outcome));
         *slot = Some(part);
         drop(slot);
-        role(handle).await_round(false)
+        state(handle).await_round(false)
     }
 }

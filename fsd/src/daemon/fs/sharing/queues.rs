@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::takes::truncated;
-use super::{Sharing, role};
+use super::{Sharing, state};
 use crate::fs::Caller;
 use crate::fs::files::{Handle, Opened};
 
@@ -31,7 +31,7 @@ impl Sharing {
             return Err(Errno::ROFS.into());
         }
         let opened = self.files.open(caller, self.names.shown(mirror), OFlags::RDONLY, false)?;
-        role(&*self.files.handle(opened.handle)?).line.get_or_init(Default::default);
+        state(&*self.files.handle(opened.handle)?).line.get_or_init(Default::default);
         Ok(opened)
     }
 
@@ -42,7 +42,7 @@ impl Sharing {
         handle: &Handle,
         buffer: &mut [u8],
     ) -> Option<Result<usize>> {
-        let line = &mut *role(handle).line.get()?.lock();
+        let line = &mut *state(handle).line.get()?.lock();
         let filled =
             if line.ready.is_empty() { self.fill_line(caller, handle, line) } else { Ok(()) };
         Some(filled.and_then(|()| Ok(line.ready.read(buffer)?)))

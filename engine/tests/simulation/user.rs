@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::format::Writer;
-use plaitfs_engine::format::listing::Item;
 use plaitfs_engine::journal::{Append, Call, More, Refusal, Source};
 use plaitfs_engine::protocol::{Command, Edit, Outcome};
-use plaitfs_engine::{FileKey, StreamId};
+use plaitfs_engine::{FileKey, StreamId, access};
 
 use crate::daemon::{Alive, Mount};
 use crate::ledger::{Change, Record};
@@ -85,11 +84,11 @@ impl Open {
         let (listing, len) = self.mount.sim.with(|world| {
             (world.server.look(self.inode), world.server.visible(self.inode).len() as u64)
         });
-        let reopen = |head| self.mount.journal().reopen(listing.key, &head, len);
-        if let Some(stream) = listing.head().and_then(reopen) {
-            return Ok(Some((listing.key, stream)));
-        }
-        Ok(match self.mount.command(Command::Open(self.anchor.clone())).await? {
+        let outcome = match access::reopen(&self.mount.journal(), &listing, len) {
+            None => self.mount.command(Command::Open(self.anchor.clone())).await?,
+            reopened => reopened,
+        };
+        Ok(match outcome {
             Some(Outcome::Opened { key, stream }) => Some((key, stream)),
             Some(_) => {
                 let removed = self.mount.sim.world().ledger.files[self.file].is_removed();
@@ -244,11 +243,10 @@ impl Open {
     pub async fn read(&self) -> Alive {
         let (mount, sim, began) = (&self.mount, &self.mount.sim, self.mount.sim.now());
         let listing = sim.world().server.look(self.inode);
-        if let Some(head) = listing.head().filter(|_| listing.is_active()) {
-            let barrier = Command::Barrier { key: listing.key, id: head.id, reading: true };
-            if mount.command(barrier).await?.is_none() {
-                return Ok(());
-            }
+        if let Some(merge) = access::merge_first(&listing, true)
+            && mount.command(merge).await?.is_none()
+        {
+            return Ok(());
         }
         let size = sim.world().server.stat(self.inode).size;
         mount.dawdle(20 * MILLI).await?;
@@ -283,53 +281,73 @@ impl Open {
     }
 
     async fn make(&self, number: usize, change: Change) -> Alive<bool> {
-        let edit = match change {
-            Change::Truncate(len) => Edit::Truncate(len as u64),
-            Change::Overwrite(offset, byte) => {
-                Edit::Overwrite { offset: offset as u64, bytes: vec![byte].into() }
+        let (mount, sim) = (&self.mount, &self.mount.sim);
+        let before = sim.world().server.look(self.inode);
+        let (edit, is_epoch) = match change {
+            Change::Truncate(len) => {
+                (Edit::Truncate(len as u64), access::truncation_is_epoch(&before))
             }
+            Change::Overwrite(offset, byte) => (
+                Edit::Overwrite { offset: offset as u64, bytes: vec![byte].into() },
+                access::write_is_epoch(&before),
+            ),
             Change::Unlink => unreachable!("not an edit"),
         };
-        let state = || self.mount.sim.world().server.look(self.inode).head().map(|head| head.id);
-        let before = state();
-        let command = Command::Edit(self.anchor.clone(), edit);
-        let Some(outcome) = self.mount.command(command).await? else { return Ok(false) };
+        let mut outcome = Outcome::Unmanaged;
+        if is_epoch {
+            let command = Command::Edit(self.anchor.clone(), edit);
+            let Some(answer) = mount.command(command).await? else { return Ok(false) };
+            outcome = answer;
+            let world = sim.world();
+            let named = !world.ledger.files[self.file].is_removed();
+            let unmanaged = access::is_unmanaged(&before, &world.server.look(self.inode), named);
+            assert!(outcome == Outcome::Done || unmanaged, "a file with state was edited directly");
+        }
         if outcome == Outcome::Unmanaged {
-            let named = !self.mount.sim.world().ledger.files[self.file].is_removed();
-            assert!(
-                !named || before.is_none() || before != state(),
-                "a file with state was edited directly"
-            );
-            self.mount.dawdle(2 * SECOND).await?;
+            mount.dawdle(2 * SECOND).await?;
+            self.make_directly(change, is_epoch || before.head().is_none());
         }
-        let world = &mut *self.mount.sim.world();
-        if outcome == Outcome::Unmanaged && !world.ledger.files[self.file].is_removed() {
-            // An edit that takes nothing away is as good as one that came before the first append.
-            let (listing, inode) =
-                (world.server.look(self.inode), &mut world.server.inodes[self.inode]);
-            if listing.head().is_some() && !inode.bytes.is_empty() {
-                world.reached.insert("a direct edit races with the first append");
-                world.ledger.files[self.file].tampered = true;
-            }
-            match change {
-                Change::Truncate(len) => inode.resize(len, true),
-                Change::Overwrite(offset, byte) => inode.write(offset, &[byte], true),
-                Change::Unlink => {}
-            }
-            world.watch();
+        sim.with(|world| world.ledger.end_edit(self.file, number, world.now));
+        let len = sim.world().server.stat(self.inode).size;
+        if let Change::Overwrite(offset, _) = change
+            && !is_epoch
+            && (offset as u64) < access::indexed_len(&before, len)
+        {
+            sim.world().reached.insert("a file at rest is overwritten directly");
+            let edit = Edit::Overwritten { offset: offset as u64, len: 1 };
+            mount.command(Command::Edit(self.anchor.clone(), edit)).await?;
         }
-        world.ledger.end_edit(self.file, number, world.now);
         Ok(true)
+    }
+
+    /// A file that was found `stateless` may have had its first append since.
+    fn make_directly(&self, change: Change, stateless: bool) {
+        let world = &mut *self.mount.sim.world();
+        if world.ledger.files[self.file].is_removed() {
+            return;
+        }
+        // An edit that takes nothing away is as good as one that came before the first append.
+        let (listing, inode) =
+            (world.server.look(self.inode), &mut world.server.inodes[self.inode]);
+        if stateless && listing.head().is_some() && !inode.bytes.is_empty() {
+            world.reached.insert("a direct edit races with the first append");
+            world.ledger.files[self.file].tampered = true;
+        }
+        match change {
+            Change::Truncate(len) => inode.resize(len, true),
+            Change::Overwrite(offset, byte) => inode.write(offset, &[byte], true),
+            Change::Unlink => {}
+        }
+        world.watch();
     }
 
     /// Waits until the file is not being moved to a fresh inode, and says whether it is still as it was opened.
     async fn await_move(&self) -> Alive<bool> {
-        let sim = &self.mount.sim;
-        let listing = sim.world().server.look(self.inode);
-        let moving = listing.items.iter().any(|item| matches!(item, Item::Swap(_)));
-        let Some(head) = listing.head().filter(|_| moving) else { return Ok(true) };
-        let barrier = Command::Barrier { key: listing.key, id: head.id, reading: false };
-        self.mount.command(barrier).await.map(|_| false)
+        let listing = self.mount.sim.world().server.look(self.inode);
+        match access::moving(&listing).and(access::merge_first(&listing, false)) {
+            Some(merge) => self.mount.command(merge).await.map(|_| false),
+            None => Ok(true),
+        }
     }
 
     /// Users then either follow the file, or start another under its old name.
@@ -360,9 +378,12 @@ impl Open {
             (listing, world.ledger.begin(file, mount.daemon, Change::Unlink, world.now))
         });
         drop(self);
-        if mount.command(Command::Unlinked(listing)).await?.is_some() {
-            mount.sim.with(|world| world.ledger.end_edit(file, number, world.now));
+        if let Some(removal) = access::after_unlink(&listing)
+            && mount.command(removal).await?.is_none()
+        {
+            return Ok(());
         }
+        mount.sim.with(|world| world.ledger.end_edit(file, number, world.now));
         Ok(())
     }
 }

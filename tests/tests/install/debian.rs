@@ -80,8 +80,8 @@ fn mount_refuses_what_it_cannot_honour_and_umount_clears_a_dead_mount() {
         wait_until 'plait status /backing | grep -w dead > /dev/null'
         plait recover /backing
         cat /backing/all.log"#;
-    let expected =
-        "plait: cannot mount with \"ro\"\nstatus 32\n2\nstatus 32\nmerged \"/var/j\"\nkept\n";
+    let expected = "plait: cannot mount with \"ro\"\nstatus 32\n2\nstatus 32\n\
+        merged \"/var/j\": 5 bytes for 1 files\nkept\n";
     assert_eq!(once_installed(script), expected);
 }
 

@@ -2,7 +2,10 @@
 //!
 //! Writers append to a [`journal::Journal`]. A [`protocol::Rank`] merges it with the journals of other
 //! ranks; it asks its driver for the [`store::Op`]s and messages that this takes.
+//!
+//! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
+pub mod access;
 pub mod backing;
 pub mod bp;
 mod builder;

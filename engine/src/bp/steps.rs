@@ -6,14 +6,15 @@ use std::sync::mpsc::{self, SyncSender};
 
 use rustix::io::Errno;
 
+use super::group::Group;
 use super::indices::Indices;
-use super::layout::{Attribute, Block, Group, PAYLOAD, VARIABLES};
+use super::layout::{Attribute, Block, PAYLOAD, VARIABLES};
 use super::rows::{Census, NO_BOUNDS, Row, put_column, widen};
 use super::sink::{Sink, reserve};
 use crate::Result;
 use crate::history::{Contents, History};
 
-/// An epoch with more rows becomes several steps. Only the largest that mergers make have more.
+/// An epoch with more rows becomes several steps. Only the largest that builders make have more.
 const MAX_ROWS: usize = 1 << 19;
 
 /// The rows that are worth handing from one thread to the other.

@@ -153,7 +153,7 @@ pub enum Work {
     Move {
         old: Pin,
     },
-    /// The same, with index entries that come before the frame's own. `Append` is only ever read.
+    /// As `Append`, which is now only read, with index entries that come before the frame's own.
     AppendRanges {
         blocks: Vec<Block>,
         entries: Vec<Block>,

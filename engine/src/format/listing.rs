@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::frame::Pin;
-use super::layout::is_leftover;
+use super::layout::{Name, is_leftover};
 use crate::{Epoch, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
@@ -79,6 +79,12 @@ impl fmt::Display for Item {
             Self::Old { inode, link } => write!(f, "old.{inode}.{link}"),
             Self::Alias { key, id } => write!(f, "alias.{}.{id}", key.0),
         }
+    }
+}
+
+impl Name {
+    pub fn item(key: FileKey, item: Item) -> Self {
+        Self::state(key).join(item)
     }
 }
 
@@ -188,7 +194,7 @@ impl Listing {
         .max_by_key(|pin| pin.epoch)
     }
 
-    /// How much of a file may be shown, given a size read *before* this listing. Aggregators write
+    /// How much of a file may be shown, given a size read *before* this listing. Builders write
     /// side by side, so the rest may have holes.
     pub fn visible_len(&self, size: u64) -> u64 {
         match self.head() {

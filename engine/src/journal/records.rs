@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::entry::{Header, Kind};
 use super::log::{Location, Log};
-use super::stream::{Place, Stream};
+use super::stream::{Call, Draft, Inquiry, OpenCall, Place, Source, Stream};
 use super::{Inner, Refusal};
 use crate::format::Writer;
 use crate::{Error, Stamp};
@@ -19,31 +19,9 @@ pub const MAX_WRITE: u64 = 256 << 20;
 /// A partial line longer than this is merged as it is.
 pub const MAX_HELD_LINE: u64 = 1 << 20;
 
-/// One process writing through one open file. Each has its own draft.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
-    pub handle: u64,
-    pub process: u64,
-}
-
-/// A system call that the kernel may deliver in several pieces. These methods run under the journal's
-/// lock, and must not wait.
-pub trait Call: Send {
-    /// Whether it is known to have.
-    fn has_returned(&self) -> bool;
-
-    /// A way to bring that knowledge up to date, if it can lag.
-    fn inquiry(&self) -> Option<Inquiry> {
-        None
-    }
-}
-
-/// Runs with the journal unlocked.
-pub type Inquiry = Box<dyn FnOnce()>;
-
 /// Whether more pieces of the same call may follow this one.
-pub enum Sequel {
-    None,
+pub enum More {
+    No,
     Possible(Box<dyn Call>),
     /// The piece has the greatest size that the kernel sends.
     Likely(Box<dyn Call>),
@@ -58,7 +36,7 @@ pub struct Append<'a> {
     /// The previous piece from this source belongs to the same call.
     pub continues: bool,
     /// Taken when the append succeeds.
-    pub sequel: Sequel,
+    pub more: More,
 }
 
 impl<'a> Append<'a> {
@@ -72,35 +50,9 @@ impl<'a> Append<'a> {
             stamp,
             bytes,
             continues: false,
-            sequel: Sequel::None,
+            more: More::No,
         }
     }
-}
-
-#[derive(Default)]
-pub struct Draft {
-    pub number: u32,
-    parts_made: u64,
-    pub parts: Vec<Location>,
-    len: u64,
-    /// How many parts, and bytes, make a record once the call that brought them has returned.
-    ready: (usize, u64),
-    /// The number of parts from before the latest call, and the bytes that it has brought.
-    before_call: usize,
-    call_len: u64,
-    stamp: Stamp,
-}
-
-impl Draft {
-    pub fn ready_bytes(&self) -> u64 {
-        self.ready.1
-    }
-}
-
-/// The latest call, if it may not have returned. The kernel lets one call at a time append to a file.
-pub struct OpenCall {
-    pub source: Source,
-    call: Box<dyn Call>,
 }
 
 impl Inner {
@@ -119,9 +71,7 @@ impl Inner {
         }
         let whole = stream.whole_records_in(append.records, append.bytes);
         let simple = whole == append.bytes.len() && whole <= log.geometry.max_part();
-        if simple
-            && matches!(append.sequel, Sequel::None)
-            && !stream.drafts.contains_key(&append.source)
+        if simple && matches!(append.more, More::No) && !stream.drafts.contains_key(&append.source)
         {
             return self.append_record(serial, append);
         }
@@ -129,9 +79,9 @@ impl Inner {
 
         let (stream, log) = self.stream_and_log(serial);
         stream.open_call = None;
-        match std::mem::replace(&mut append.sequel, Sequel::None) {
-            Sequel::None => stream.seal_ready(log, append.source),
-            Sequel::Possible(call) | Sequel::Likely(call) => {
+        match std::mem::replace(&mut append.more, More::No) {
+            More::No => stream.seal_ready(log, append.source),
+            More::Possible(call) | More::Likely(call) => {
                 stream.open_call = Some(OpenCall { source: append.source, call });
             }
         }
@@ -199,8 +149,7 @@ impl Inner {
             Ok(())
         };
 
-        let kind =
-            if matches!(append.sequel, Sequel::Likely(_)) { Kind::Piece } else { Kind::Part };
+        let kind = if matches!(append.more, More::Likely(_)) { Kind::Piece } else { Kind::Part };
         let (records, rest) = append.bytes.split_at(whole);
         let parts = records.chunks(max_part).map(|part| (part, true));
         for (part, completes) in parts.chain(rest.chunks(max_part).map(|part| (part, false))) {

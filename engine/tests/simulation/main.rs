@@ -40,7 +40,8 @@ const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
 
 /// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
-const RARE_PATHS: [&str; 6] = [
+const RARE_PATHS: [&str; 7] = [
+    "a file at rest is overwritten directly",
     "a crash loses a name",
     "a direct edit races with the first append",
     "a sync reports records that were set aside",

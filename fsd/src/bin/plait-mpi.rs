@@ -11,18 +11,17 @@ use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use plaitfs::cli::{self, Cli, Command, invalid};
-use plaitfs::control::{from_line, to_line};
+use plaitfs::control::from_line;
 use plaitfs::launch::{Daemon, Greeting};
 use plaitfs::signals::forwarding_signals;
 use plaitfs::survey::this_host;
+use plaitfs::text::to_json;
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
 use serde_json::Value;
 
 /// For every rank to start and mount.
 const DEADLINE: Duration = Duration::from_secs(120);
-/// What launchers say the job's size is.
-const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
 /// A rank's host, and its card or its error.
 type Verdict = (String, Result<Value>);
@@ -51,9 +50,9 @@ fn mount(foreground: bool) -> Result<ExitCode> {
 
     let universe = mpi::initialize().ok_or_else(|| invalid("MPI is already initialised"))?;
     let world = universe.world();
-    let launched =
-        SIZE_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse::<i32>().ok());
-    if let Some(size) = launched.filter(|size| *size > 1 && world.size() == 1) {
+    if let Some(size) =
+        plaitfs_client::launcher::step_size().filter(|size| *size > 1 && world.size() == 1)
+    {
         let library = mpi::environment::library_version().unwrap_or_default();
         let library = library.lines().next().unwrap_or_default().trim_end_matches('\0');
         return Err(invalid(format!(
@@ -114,7 +113,7 @@ fn finish<'a, D: ?Sized>(mut request: Request<'a, D, impl Scope<'a>>, check: imp
 
 /// Gives every rank every rank's verdict.
 fn exchange(world: &SimpleCommunicator, own: &Verdict, check: impl Fn()) -> Result<Vec<Verdict>> {
-    let line = to_line(own)?;
+    let line = to_json(own)?.into_bytes();
     let (len, mut lens) = (line.len() as i32, vec![0; world.size() as usize]);
     mpi::request::scope(|scope| {
         finish(world.immediate_all_gather_into(scope, &len, &mut lens[..]), &check)

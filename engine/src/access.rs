@@ -1,9 +1,10 @@
 //! How a call on a main file is ordered with the appends of every rank: it goes straight to the backing,
 //! merges first, or becomes an epoch. The daemon and the simulator both choose here.
 
+use crate::command::{Command, Outcome};
 use crate::format::listing::{Item, Listing};
 use crate::journal::Journal;
-use crate::protocol::{Command, Outcome};
+use crate::wire::{Ask, Purpose};
 
 /// How far a file's move to a fresh inode has got. A merge finishes it, even if the mover is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,8 +17,8 @@ pub enum Move {
 
 /// The merge that must come before a call that has to see every append, if there may be any.
 pub fn merge_first(listing: &Listing, reading: bool) -> Option<Command> {
-    let head = listing.head().filter(|_| listing.is_active())?;
-    Some(Command::Barrier { key: listing.key, id: head.id, reading })
+    let file = listing.file().filter(|_| listing.is_active())?;
+    Some(Command::Ask(file, Ask::Barrier(if reading { Purpose::Read } else { Purpose::Sync })))
 }
 
 /// Nothing else writes to a file at rest, and the index can be told afterwards.
@@ -38,8 +39,7 @@ pub fn indexed_len(listing: &Listing, len: u64) -> u64 {
 /// Whether to believe an `Unmanaged` answer to an edit, and make it directly. An error of the backing
 /// can look like the loss of a file's state, or of its last name.
 pub fn is_unmanaged(before: &Listing, now: &Listing, named: bool) -> bool {
-    let id = |listing: &Listing| listing.head().map(|head| head.id);
-    id(now) != id(before) || !named
+    now.file() != before.file() || !named
 }
 
 /// Opens a file for appending through the stream that this rank has. If not, `Command::Open` must join it.

@@ -14,7 +14,7 @@ use crate::format::index::Entry;
 use crate::format::layout::Name;
 use crate::format::listing::Item;
 use crate::peers::{tree, unexpected};
-use crate::stage::{Filling, Reserved, Zone};
+use crate::stage::{Reserved, Zone};
 use crate::store::{Op, Output};
 use crate::wire::{ByTime, Leg, Reply, Request, Ticket};
 use crate::{Error, RankId, Result};
@@ -54,27 +54,22 @@ pub async fn build(env: &Env, owner: RankId, order: &ByTime) -> Result<Reply> {
     }
     let reserved = env.stage.reserve(order.file, order.epoch, order.epoch);
     let ticket = reserved.ticket;
-    let outcome = Build { env, owner, order, reserved }.stage().await;
-    let ticket = match &outcome {
-        Ok(shares) if shares.iter().any(|share| share.rows.is_some()) => Some(ticket),
-        _ => {
-            env.stage.discard(ticket);
-            None
-        }
+    let failure = match (Build { env, owner, order, reserved }).stage().await {
+        Ok(shares) => return Ok(Reply::Built { ticket: Some(ticket), shares }),
+        Err(failure) => failure,
     };
-    if outcome.is_err() {
-        env.stage.shrink().await;
-    }
-    match outcome {
-        Ok(shares) => Ok(Reply::Built { ticket, shares }),
-        Err(Failure::Silent(rank)) => Ok(Reply::Unfetched(rank)),
-        Err(Failure::Other(error)) => Err(error),
+    env.stage.discard(ticket);
+    env.stage.shrink().await;
+    match failure {
+        Failure::Silent(rank) => Ok(Reply::Unfetched(rank)),
+        Failure::Other(error) => Err(error),
     }
 }
 
 impl Build<'_> {
     async fn stage(self) -> Result<Vec<Share>, Failure> {
-        let Self { env, order, .. } = self;
+        let Self { env, order, ref reserved, .. } = self;
+        let allocate = |offset, bytes| reserved.allocate(Zone::Data, offset, bytes);
         let (mut shares, mut plans, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         let fetches = join_all(order.ranges.iter().map(|range| self.fetch(range))).await;
         for (range, fetch) in order.ranges.iter().zip(fetches) {
@@ -85,7 +80,7 @@ impl Build<'_> {
             share.rows = match entry.len() as u64 {
                 _ if layouts.is_empty() => None,
                 len if len <= order.inline => Some(Rows::Inline(entry)),
-                _ => Some(Rows::Staged(entries.push_mut(self.allocate(0, entry).await?).block)),
+                _ => Some(Rows::Staged(entries.push_mut(allocate(0, entry).await?).block)),
             };
             let sources: Rc<[Prefetched]> = sources.into();
             plans.extend(layouts.into_iter().map(|layout| (shares.len(), layout, sources.clone())));
@@ -99,7 +94,7 @@ impl Build<'_> {
             let mut fillings = Vec::new();
             let collected = group.iter().map(|(_, layout, sources)| self.collect(layout, sources));
             for ((_, layout, _), bytes) in group.iter().zip(join_all(collected).await) {
-                fillings.push(self.allocate(layout.offset, bytes?).await?);
+                fillings.push(allocate(layout.offset, bytes?).await?);
             }
             let blocks: Vec<Block> = fillings.iter().map(|filling| filling.block).collect();
             if !defers {
@@ -108,24 +103,17 @@ impl Build<'_> {
             Ok::<_, Failure>((blocks, fillings))
         };
         let groups = groups(&plans, |(_, layout, _)| layout.bytes(), env.settings.block);
-        let stage_entries =
-            async { if entries.is_empty() { Ok(()) } else { env.stage.fill(&entries).await } };
-        let (staged, indexed) = join(join_all(groups.map(stage_group)), stage_entries).await;
+
+        let (staged, indexed) =
+            join(join_all(groups.map(stage_group)), env.stage.fill(&entries)).await;
         let (blocks, deferred): (Vec<_>, Vec<_>) = staged.into_iter().collect::<Result<_, _>>()?;
         indexed?;
         let blocks = blocks.concat();
-        plans
-            .iter()
-            .zip(&blocks)
-            .for_each(|((share, ..), block)| shares[*share].blocks.push(*block));
+        for ((share, ..), block) in plans.iter().zip(&blocks) {
+            shares[*share].blocks.push(*block);
+        }
         self.reserved.set_share(blocks, deferred.concat());
         Ok(shares)
-    }
-
-    async fn allocate(&self, offset: u64, bytes: Bytes) -> Result<Filling> {
-        let filling = self.env.stage.allocate(Zone::Data, offset, bytes).await?;
-        self.reserved.keep(&filling.extent);
-        Ok(filling)
     }
 
     /// The replies may come through a tree, which leaves the owner out.
@@ -140,17 +128,13 @@ impl Build<'_> {
         holders.into_iter().zip(outcomes).map(reply).collect()
     }
 
-    async fn fetch(
-        &self,
-        Range { sources, .. }: &Range,
-    ) -> Result<(Vec<Fetched>, Vec<Prefetched>), Failure> {
+    async fn fetch(&self, range: &Range) -> Result<(Vec<Fetched>, Vec<Prefetched>), Failure> {
+        let sources = &range.sources;
         let windows = self.order.ranges.iter().map(|range| range.sources.len() as u64).sum::<u64>();
         let (key, most) =
             (self.order.file.key, self.env.settings.block / PREFETCH_PARTS / windows.max(1));
-        let leg = |it: &Source| Leg {
-            to: it.holder,
-            request: Request::Fetch { key, window: it.window, most },
-        };
+        let leg =
+            |it: &Source| Leg { to: it.holder, request: Request::Fetch(key, it.window, most) };
         let replies = self.ask_holders(sources.iter().map(leg).collect()).await?;
         let take = |(source, reply): (&Source, _)| match reply {
             Reply::Records { host, from, records, bytes } if from >= source.window.from => {
@@ -170,7 +154,7 @@ impl Build<'_> {
             if range.end > bytes.len() {
                 legs.push(Leg {
                     to: *holder,
-                    request: Request::Read { stream: window.stream, from, len },
+                    request: Request::Read(window.stream, from, len.into()),
                 });
             }
             (range.end <= bytes.len()).then(|| Reply::Bytes(bytes.slice(range)))

@@ -9,8 +9,8 @@ use crate::format::listing::Listing;
 use crate::pointer::Pointer;
 use crate::store::{Anchor, Op, Output};
 use crate::wire::rounds::{Seat, Want};
-use crate::wire::{Edit, Edition, Message};
-use crate::{FileId, FileKey, RankId, Result, StreamId};
+use crate::wire::{Ask, Edit, Edition, Message};
+use crate::{File, FileKey, RankId, Result, StreamId};
 
 #[derive(Debug)]
 pub enum Event {
@@ -36,23 +36,9 @@ pub enum Event {
 
 #[derive(Debug)]
 pub enum Action {
-    Send {
-        to: RankId,
-        message: Message,
-    },
-    Perform {
-        id: u64,
-        op: Op,
-    },
-    Finished {
-        id: u64,
-        result: Result<Outcome>,
-    },
-    /// This rank has joined a file, or left it.
-    Membership {
-        key: FileKey,
-        joined: bool,
-    },
+    Send { to: RankId, message: Message },
+    Perform { id: u64, op: Op },
+    Finished { id: u64, result: Result<Outcome> },
 }
 
 #[derive(Clone, Debug)]
@@ -68,17 +54,8 @@ pub enum Command {
     Sync(Option<FileKey>),
     /// The same, for the streams of dead incarnations. Returns once their files have let go of them.
     SyncRecovered,
-    /// Merges what every reachable rank has taken so far.
-    Barrier {
-        key: FileKey,
-        id: FileId,
-        reading: bool,
-    },
-    /// The file has a reader: merge it every interval for a while.
-    Watch {
-        key: FileKey,
-        id: FileId,
-    },
+    /// Returns when the file's owner has done it, or the file's state is gone.
+    Ask(File, Ask),
     /// Gives `Unmanaged` if the file has no state, and the caller should edit it directly.
     Edit(Anchor, Edit),
     /// A file has lost its last name. The listing is from before that.
@@ -88,11 +65,6 @@ pub enum Command {
     /// Comes last. Refuses further appends, merges, and leaves nothing of this rank's in the backing
     /// except its card. May be repeated after a failure.
     Stop,
-    /// Merges as for a reader, and has the ranks that have closed the file leave it now.
-    Dismiss {
-        key: FileKey,
-        id: FileId,
-    },
     /// A step of one task's part in an ordered round. The caller gives each part a number of its own.
     Part(u64, PartStep),
     Stripe(StripeRead),

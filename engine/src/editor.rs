@@ -77,7 +77,7 @@ impl Editor {
     }
 
     /// Whether it is in doubt of an edit that was bound to `epoch`, or to an earlier one.
-    pub fn is_in_doubt(&self, file: File, epoch: Epoch) -> bool {
+    pub fn doubts(&self, file: File, epoch: Epoch) -> bool {
         let bound =
             |fate: &Fate| matches!(fate, Fate::Bound(it) if it.file == file && it.epoch <= epoch);
         self.edits.with(|edits| edits.values().any(|(.., fate)| bound(fate)))
@@ -103,7 +103,7 @@ impl Editor {
                     return Err(error);
                 }
                 (_, Known::No(_)) => return Ok(Some(Outcome::Unmanaged)),
-                (_, Known::Yes((key, head))) => File { key, id: head.id },
+                (_, Known::Yes((file, _))) => file,
             };
             self.edits.with(|edits| {
                 edits.entry(id).or_insert((edit.clone(), file, Fate::Untried)).1 = file

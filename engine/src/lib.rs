@@ -39,7 +39,6 @@ pub mod store;
 mod wire;
 
 pub use error::{Context, Error, Result};
-use ids::File;
-pub use ids::{BackingId, Epoch, FileId, FileKey, RankId, StreamId};
+pub use ids::{BackingId, Epoch, File, FileId, FileKey, RankId, StreamId};
 pub use losses::{Losses, Watch};
 pub use stamp::Stamp;

@@ -36,9 +36,9 @@ use crate::stage::Stage;
 use crate::store::Known;
 use crate::wire::rounds::Call;
 pub use crate::wire::rounds::{Seat, Want};
-use crate::wire::{Answer, Ask, Order, Purpose, Reply, Request};
-pub use crate::wire::{Edit, Edition, Message, WIRE_VERSION};
-use crate::{Error, File, RankId, Result, Stamp, builder};
+use crate::wire::{Answer, Cut, Order, Reply, Request};
+pub use crate::wire::{Ask, Edit, Edition, Message, Purpose, WIRE_VERSION};
+use crate::{Error, RankId, Result, Stamp, builder};
 
 /// One incarnation's part in merging all the files of a backing.
 pub struct Rank {
@@ -125,87 +125,60 @@ impl Roles {
     async fn dispatch(self: Rc<Self>, mut requests: mpsc::UnboundedReceiver<Incoming>) {
         while let Some(Incoming { from, relay, request, reply }) = requests.next().await {
             let roles = self.clone();
-            self.env
-                .runtime
-                .spawn(async move { _ = reply.send(roles.serve(from, relay, request).await) });
+            let serve = async move { _ = reply.send(roles.serve(from, relay, request).await) };
+            self.env.runtime.spawn(serve);
         }
     }
 
+    #[expect(clippy::unit_arg, reason = "`done` marks the requests that have nothing to reply")]
     async fn serve(&self, from: RankId, relay: Option<RankId>, request: Request) -> Result<Reply> {
-        let (env, members) = (&*self.env, &self.router.members);
-        match request {
-            Request::Ping => {}
+        let Self { env, router, editor, parts, coordinator, .. } = self;
+        let (members, done) = (&router.members, |()| Reply::Done);
+        Ok(match request {
+            Request::Ping => Reply::Done,
             Request::Relay { root, depth, legs } => {
-                return Ok(tree::relay(&env.peers, (root, from), depth, legs).await);
+                tree::relay(&env.peers, (root, from), depth, legs).await
             }
-            Request::Job(..) if env.runtime.is_leaving() => {
-                return Ok(Reply::Answer(Answer::NotOwner));
-            }
+            Request::Job(..) if env.runtime.is_leaving() => Reply::Answer(Answer::NotOwner),
             Request::Job(file, job) => {
                 let query = Query { from, file, job, anchor: None, over: None, because: None };
-                return self.owners.submit(query).await.map(Reply::Answer);
+                Reply::Answer(self.owners.submit(query).await?)
             }
-            Request::Petition(file, ask) => {
-                return Ok(Reply::Granted(self.router.grant(file, ask).await));
-            }
-            Request::Cut(cut) => {
-                let stopped = |epoch| {
-                    env.stage.fence(cut.file, epoch) && !self.editor.is_in_doubt(cut.file, epoch)
-                };
-                let (until, quiet) = (cut.until, cut.fence.is_none_or(stopped));
-                return Ok(Reply::Cut {
-                    until,
-                    quiet,
-                    streams: holder::answer_cut(env, members, &cut).await,
-                });
+            Request::Petition(file, ask) => Reply::Granted(router.grant(file, ask).await),
+            Request::Cut(cut @ Cut { file, until, fence, .. }) => {
+                let stopped = |epoch| env.stage.fence(file, epoch) && !editor.doubts(file, epoch);
+                let quiet = fence.is_none_or(stopped);
+                Reply::Cut { until, quiet, streams: holder::answer_cut(env, members, &cut).await }
             }
             Request::Notice(notice) => {
                 members.take_notice(&notice);
-                members.set_relay(notice.file, relay);
+                done(members.set_relay(notice.file, relay))
             }
-            Request::Unwritten(notice) => holder::take_unwritten(env, &notice),
-            Request::Gone { file, discard } => members.take_gone(file, discard),
-            Request::Build(order) => {
-                return match *order {
-                    Order::ByTime(order) => Box::pin(builder::build(env, from, &order)).await,
-                    Order::Part { offer, placing, offset, time } => {
-                        self.parts.build(offer, placing, offset, time)
-                    }
-                };
-            }
-            Request::Write { ticket, pin, len } => {
-                Box::pin(builder::write(env, ticket, pin, len)).await?
-            }
-            Request::WriteEntry(file, head, entry) => {
-                Box::pin(env.stage.write_entry(file, head, entry)).await?
-            }
-            Request::Discard(ticket) => env.stage.discard(ticket),
-            Request::Fetch { key, window, most } => {
-                return holder::fetch(env, members, key, window, most);
-            }
-            Request::Read { stream, from, len } => {
-                return holder::read(env, stream, from, len.into()).map(Reply::Bytes);
-            }
-            Request::Bind(binding) => return Ok(Reply::Bound(self.editor.bind(binding))),
-            Request::Made(file, id) => self.editor.made(file, id),
+            Request::Unwritten(notice) => done(holder::take_unwritten(env, &notice)),
+            Request::Gone { file, discard } => done(members.take_gone(file, discard)),
+            Request::Build(order) => match *order {
+                Order::ByTime(order) => Box::pin(builder::build(env, from, &order)).await?,
+                Order::Part(order) => parts.build(order)?,
+            },
+            Request::Write(ticket, pin, len) => done(builder::write(env, ticket, pin, len).await?),
+            Request::WriteEntry(file, head, at) => done(env.stage.index(file, head, at).await?),
+            Request::Discard(ticket) => done(env.stage.discard(ticket)),
+            Request::Fetch(key, window, most) => holder::fetch(router, key, window, most)?,
+            Request::Read(stream, from, len) => Reply::Bytes(holder::read(env, stream, from, len)?),
+            Request::Bind(binding) => Reply::Bound(editor.bind(binding)),
+            Request::Made(file, id) => done(editor.made(file, id)),
             Request::Round(Call::Offer { offer, wait, state }) => {
-                return self.coordinator.take(from, offer, wait, state).await.map(Reply::Verdict);
+                Reply::Verdict(coordinator.take(from, offer, wait, state).await?)
             }
-            Request::Round(Call::Leave(number)) => self.coordinator.withdraw((from, number)),
-            Request::Round(Call::Stands(offer)) => self.parts.promise(offer, None)?,
-            Request::Round(Call::Promise { offer, round }) => {
-                self.parts.promise(offer, Some(round))?
-            }
-            Request::Stripe { edition, number } => {
-                return self.stripes.serve(edition, number).await.map(Reply::Bytes);
-            }
-        }
-        Ok(Reply::Done)
+            Request::Round(Call::Leave(number)) => done(coordinator.withdraw((from, number))),
+            Request::Round(Call::Stands { offer, round }) => done(parts.promise(offer, round)?),
+            Request::Stripe(edition, at) => Reply::Bytes(self.stripes.serve(edition, at).await?),
+        })
     }
 
     async fn obey(&self, command: Command) -> Result<Outcome> {
         let (env, router, members) = (&*self.env, &self.router, &self.router.members);
-        let ask = async |key, id, ask| router.ask(File { key, id }, ask).await.map(drop);
+        let (store, done) = (env.disk.store(), Ok(Outcome::Done));
         let or_unmanaged = |error: Error| {
             if error.kind() == Kind::Nameless { Ok(Outcome::Unmanaged) } else { Err(error) }
         };
@@ -224,36 +197,26 @@ impl Roles {
             Command::Sync(Some(key)) => tend::sync_all(router, members.with_key(key)).await?,
             Command::Sync(None) => tend::sync_all(router, members.chosen(|_| true)).await?,
             Command::SyncRecovered => self.drain(|member| member.info.id.rank != env.me).await?,
-            Command::Barrier { key, id, reading: true } => {
-                ask(key, id, Ask::Barrier(Purpose::Read)).await?
-            }
-            Command::Barrier { key, id, reading: false } => {
-                ask(key, id, Ask::Barrier(Purpose::Sync)).await?
-            }
-            Command::Dismiss { key, id } => ask(key, id, Ask::Barrier(Purpose::Dismiss)).await?,
-            Command::Watch { key, id } => ask(key, id, Ask::Watch).await?,
+            Command::Ask(file, ask) => _ = router.ask(file, ask).await?,
             Command::Unlinked(listing) => {
-                if let Some(head) = listing.head()
-                    && (listing.is_active()
-                        || env.disk.store().remove_state(listing.key, head, false).await?.is_none())
+                let Some((file, head)) = listing.file().zip(listing.head()) else { return done };
+                if listing.is_active() || store.remove_state(file.key, head, false).await?.is_none()
                 {
-                    ask(listing.key, head.id, Ask::Barrier(Purpose::Edit)).await?;
+                    router.ask(file, Ask::Barrier(Purpose::Edit)).await?;
                 }
             }
-            Command::Settle(key) => match env.disk.store().locate(key.0).await? {
-                Known::Yes((key, head)) => {
-                    ask(key, head.id, Ask::Settle(head.epoch.next())).await?
+            Command::Settle(key) => match store.locate(key.0).await? {
+                Known::Yes((file, head)) => {
+                    _ = router.ask(file, Ask::Settle(head.epoch.next())).await?
                 }
                 // A purge may have left the directory empty.
-                Known::No(_) => {
-                    env.disk.store().clear(&Listing { key, ..Listing::default() }).await?
-                }
+                Known::No(_) => store.clear(&Listing { key, ..Listing::default() }).await?,
             },
             Command::Stop => self.stop().await?,
             Command::Part(id, step) => return Box::pin(self.parts.step(id, step)).await,
             Command::Stripe(wanted) => return self.stripes.read(wanted).await,
         }
-        Ok(Outcome::Done)
+        done
     }
 
     /// Merges the chosen streams, which take no more records, and waits for them to end.

@@ -43,20 +43,17 @@ impl Backing {
     pub fn write_card<A: Serialize>(&self, card: &Card<A>) -> Result<()> {
         let text = serde_json::to_vec(card).map_err(std::io::Error::from)?;
         let temp = Name::temp(card.rank, 0);
-        let written = self
-            .perform(&Op::Write {
-                name: temp.clone(),
-                create: true,
-                extents: vec![(0, text.into())],
-            })
-            .and_then(|_| {
-                self.perform(&Op::Rename { from: temp.clone(), to: Name::card(card.rank) })
-            })
-            .and_then(|_| self.perform(&Op::SyncName(Name::card(card.rank))));
+        let (from, to) = (temp.clone(), Name::card(card.rank));
+        let steps = [
+            Op::create(temp.clone(), 0, text),
+            Op::Rename { from, to: to.clone() },
+            Op::SyncName(to),
+        ];
+        let written = steps.iter().try_for_each(|op| self.perform(op).map(drop));
         if written.is_err() {
             let _ = self.perform(&Op::Unlink(temp));
         }
-        written.map(drop)
+        written
     }
 
     pub fn read_card<A: DeserializeOwned>(&self, rank: RankId) -> Result<Card<A>> {

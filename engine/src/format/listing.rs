@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::Pin;
 use super::layout::{Name, is_leftover};
-use crate::{Epoch, FileId, FileKey, RankId};
+use crate::{Epoch, File, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
 /// so a rank that has missed a decision cannot make one.
@@ -33,6 +33,11 @@ pub enum Phase {
 }
 
 impl Head {
+    /// Of an index that has only a snapshot.
+    pub fn first(id: FileId, epoch: Epoch, rank: RankId) -> Self {
+        Self { id, epoch, rank, at: 0, phase: Phase::Resting }
+    }
+
     pub fn owner(&self) -> Option<RankId> {
         (self.phase != Phase::Resting).then_some(self.rank)
     }
@@ -159,6 +164,10 @@ impl Listing {
             .iter()
             .filter_map(|item| if let Item::Head(head) = item { Some(*head) } else { None });
         heads.max_by_key(|head| (head.epoch, head.is_finished()))
+    }
+
+    pub fn file(&self) -> Option<File> {
+        Some(File { key: self.key, id: self.head()?.id })
     }
 
     pub fn alias(&self) -> Option<(FileKey, FileId)> {

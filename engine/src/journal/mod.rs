@@ -219,6 +219,11 @@ impl Journal {
         }
     }
 
+    /// The files that it has streams for.
+    pub fn files(&self) -> BTreeSet<FileKey> {
+        self.inner.lock().streams.values().map(|stream| stream.info.key).collect()
+    }
+
     /// Frees the segments that a burst left spare.
     pub fn trim(&self) {
         self.inner.lock().log.trim();

@@ -1,9 +1,12 @@
 //! A holder's side of an epoch: answers cuts and builders from the journal, and sets aside the records that
 //! can no longer join their file.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use rustix::io::Errno;
 
+use super::route::Router;
 use super::table::{Member, Members, Status};
 use crate::env::Env;
 use crate::epoch::{Limits, Standing, Summary, Window, digest};
@@ -62,22 +65,12 @@ async fn sum_up(
         return Ok(Some(Summary { standing, from: from.max(to), ..closed }));
     };
     let run = env.journal.describe(stream, from, to, records as usize, bytes);
-    Ok(Some(Summary {
-        stream,
-        standing,
-        from: run.from,
-        digests: digest(&run.records, terms.grain),
-        more: run.more,
-    }))
+    let digests = digest(&run.records, terms.grain);
+    Ok(Some(Summary { stream, standing, from: run.from, digests, more: run.more }))
 }
 
-pub fn fetch(
-    env: &Env,
-    members: &Members,
-    key: FileKey,
-    window: Window,
-    most: u64,
-) -> Result<Reply> {
+pub fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result<Reply> {
+    let Router { env, members, .. } = router;
     let gone = || Error::new(Errno::AGAIN, "the records were merged meanwhile");
     let Window { stream, from, to, after, until } = window;
     let host = members.get(key, stream).ok_or_else(gone)?.info.host.name.clone();
@@ -100,19 +93,12 @@ pub fn read(env: &Env, stream: StreamId, from: u64, len: u64) -> Result<Bytes> {
 }
 
 pub fn take_unwritten(env: &Env, Notice { file, streams, .. }: &Notice) {
-    for marked in streams.iter().filter(|marked| marked.stream.rank == env.me) {
-        let len = env
-            .journal
-            .backlog(marked.stream)
-            .map_or(0, |it| marked.mark.saturating_sub(it.merged));
+    for &Marked { stream, mark, .. } in streams.iter().filter(|it| it.stream.rank == env.me) {
+        let len = env.journal.backlog(stream).map_or(0, |it| mark.saturating_sub(it.merged));
         if len > 0 {
-            let (name, what) =
-                (env.report.name_of(file.key), "was truncated from outside during a merge");
-            env.journal.losses.note(
-                file.key,
-                len,
-                format!("{name} {what}; {len} bytes are in .plait/lost+found"),
-            );
+            let what = env.report.name_of(file.key) + " was truncated from outside during a merge";
+            let message = format!("{what}; {len} bytes are in .plait/lost+found");
+            env.journal.losses.note(file.key, len, message);
         }
     }
 }
@@ -132,7 +118,7 @@ async fn void(env: &Env, member: &Member, mark: u64, moment: Moment) -> Result<u
         clock.map_or(heard, |clock| clock.skew().to_ours(moment.stamp))
     };
     let to = env.journal.cut(stream, mark, until, false).unwrap_or(mark).max(mark);
-    save(env, member, mark, to, "was truncated").await?;
+    save(env, member, mark..to, "was truncated").await?;
     member.state.with(|state| state.saved = Some((moment, to)));
     Ok(to)
 }
@@ -141,28 +127,23 @@ async fn void(env: &Env, member: &Member, mark: u64, moment: Moment) -> Result<u
 pub(super) async fn set_aside(env: &Env, member: &Member, discard: bool) -> Result<()> {
     let _alone = member.saving.acquire(1).await;
     if !discard {
-        save(env, member, 0, u64::MAX, "was removed, or its state or journal is damaged,").await?;
+        save(env, member, 0..u64::MAX, "was removed, or its state or journal is damaged,").await?;
     }
     env.journal.release(member.info.id, u64::MAX);
     Ok(())
 }
 
 /// Copies records to `lost+found`. Doing it again writes the same bytes to the same names.
-async fn save(
-    env: &Env,
-    Member { info, .. }: &Member,
-    from: u64,
-    to: u64,
-    what_happened: &str,
-) -> Result<()> {
-    for span in env.journal.spans(info.id, from, to) {
+async fn save(env: &Env, member: &Member, span: Range<u64>, what_happened: &str) -> Result<()> {
+    let info = &member.info;
+    for span in env.journal.spans(info.id, span.start, span.end) {
         let detail = format_args!("{:.16}.{}.{}", info.id.rank, info.id.serial, span.start);
         let (name, len) = (Name::lost(&info.path, detail), span.end - span.start);
         for at in span.clone().step_by(MAX_BLOCK as usize) {
             let len = MAX_BLOCK.min(span.end - at);
             let _memory = env.stage.buffers.acquire(len).await;
-            let extents = vec![(at - span.start, read(env, info.id, at, len)?)];
-            env.disk.run(Op::Write { name: name.clone(), create: true, extents }).await?;
+            let bytes = read(env, info.id, at, len)?;
+            env.disk.run(Op::create(name.clone(), at - span.start, bytes)).await?;
         }
         env.disk.run(Op::SyncName(name.clone())).await?;
         let message = env.report.set_aside(&info.path, what_happened, &name, len);

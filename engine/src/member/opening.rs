@@ -11,7 +11,7 @@ use crate::format::envelope::Enveloped;
 use crate::format::frame::{Member, Pin, State};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
-use crate::format::listing::{Head, Item, Phase};
+use crate::format::listing::{Head, Item};
 use crate::runtime::{Shared, Signal};
 use crate::store::{Anchor, Known, Op};
 use crate::wire::{Ask, Job, Notice};
@@ -33,7 +33,7 @@ impl Opener {
         let env = &self.router.env;
         let attempt = async || match env.disk.store().locate_to_place(anchor.inode).await? {
             // Handles on a moved file's old and new inodes must end up with one stream.
-            found @ Some((key, _)) if key.0 != anchor.inode => {
+            found @ Some((File { key, .. }, _)) if key.0 != anchor.inode => {
                 self.in_turn(key.0, self.try_open(anchor, found)).await
             }
             found => self.try_open(anchor, found).await,
@@ -52,10 +52,10 @@ impl Opener {
     async fn try_open(
         &self,
         anchor: &Anchor,
-        found: Option<(FileKey, Head)>,
+        found: Option<(File, Head)>,
     ) -> Result<Option<Outcome>> {
         let (router, Env { me, journal, runtime, .. }) = (&self.router, &*self.router.env);
-        let file = found.map(|(key, head)| File { key, id: head.id }).unwrap_or_else(|| {
+        let file = found.map(|(file, _)| file).unwrap_or_else(|| {
             let random = u128::from(runtime.random()) << 64 | u128::from(runtime.random());
             File { key: FileKey(anchor.inode), id: FileId(me.0 ^ random) }
         });
@@ -97,8 +97,7 @@ impl Opener {
         let (env, epoch, mut len) = (&self.router.env, Epoch::default(), 0);
         let (store, streams) = (env.disk.store(), vec![(&member).into()]);
         let pin = Pin { inode: anchor.inode, epoch, nonce: env.runtime.random() };
-        let head =
-            Item::Head(Head { id: file.id, epoch, rank: env.me, at: 0, phase: Phase::Resting });
+        let head = Item::Head(Head::first(file.id, epoch, env.me));
         let fill = async |dir: &Name| {
             len = match store.pin(anchor, &dir.join(Item::Pin(pin))).await? {
                 Known::Yes(stat) => stat.size,
@@ -118,18 +117,11 @@ impl Opener {
                 unconfirmed: Vec::new(),
                 edits: Vec::new(),
             });
-            let extents = vec![(0, snapshot.encode().into())];
-            store.run(Op::Write { name: dir.join(head), create: true, extents }).await
+            store.run(Op::create(dir.join(head), 0, snapshot.encode())).await
         };
         if store.place_state((file.key, env.disk.temp()), &[head, Item::Pin(pin)], fill).await? {
-            self.router.members.take_notice(&Notice {
-                file,
-                epoch,
-                owner: None,
-                len,
-                shared: false,
-                streams,
-            });
+            let notice = Notice { file, epoch, owner: None, len, shared: false, streams };
+            self.router.members.take_notice(&notice);
         }
         Ok(())
     }

@@ -7,7 +7,6 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use rustix::io::Errno;
 
@@ -43,7 +42,9 @@ impl Router {
     /// Gives false if the file's state is gone, or has no place for the request. Boxed, so that the idle
     /// task of each of many files does not carry room for it.
     pub fn ask(&self, file: File, ask: Ask) -> LocalBoxFuture<'_, Result<bool>> {
-        async move { Ok(self.petition(file, ask).await || self.route(file, Job::Ask(ask), None).await?) }.boxed_local()
+        Box::pin(async move {
+            Ok(self.petition(file, ask).await || self.route(file, Job::Ask(ask), None).await?)
+        })
     }
 
     /// `anchor` lets a job take up a file that is at rest with no pin.
@@ -65,7 +66,7 @@ impl Router {
         for attempt in 0..MAX_ATTEMPTS {
             let owner = match guess.take() {
                 Some(rank) => Some(rank),
-                None => match disk.store().head(file.key, file.id).await? {
+                None => match disk.store().head(file).await? {
                     Known::Yes(head) => {
                         refusals =
                             if last_head.replace(head) == Some(head) { refusals + 1 } else { 0 };
@@ -96,9 +97,8 @@ impl Router {
                     let because = unanswered
                         .map(|reply| reply.map_or_else(|error| error, |it| unexpected(&it)));
                     let (job, anchor) = (job.clone(), anchor.cloned());
-                    self.owners
-                        .submit(Query { from: *me, file, job, anchor, over: owner, because })
-                        .await?
+                    let query = Query { from: *me, file, job, anchor, over: owner, because };
+                    self.owners.submit(query).await?
                 }
             };
             match answer {
@@ -156,12 +156,8 @@ impl Router {
             Ask::Watch => return true,
             _ => return false,
         }
-        let met = match self
-            .env
-            .peers
-            .call_with(relay, Request::Petition(file, ask), Wait::Brief)
-            .await
-        {
+        let petition = self.env.peers.call_with(relay, Request::Petition(file, ask), Wait::Brief);
+        let met = match petition.await {
             // With no cut, the owner has given this rank up, and must hear from it.
             Ok(Reply::Granted(Some(epoch))) if member.state.get().cuts > cuts => {
                 self.hears_of(&member, epoch).await

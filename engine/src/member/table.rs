@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::command::Action;
 use crate::env::Env;
 use crate::format::frame::Moment;
 use crate::journal::StreamInfo;
@@ -39,6 +38,7 @@ pub struct State {
     pub crowded: bool,
 }
 
+#[derive(Default)]
 pub struct Member {
     pub info: StreamInfo,
     pub(super) state: Shared<State>,
@@ -75,25 +75,16 @@ impl Members {
     }
 
     pub fn enrol(&self, info: StreamInfo) -> Rc<Member> {
-        let status = if info.file == FileId::default() {
-            Status::Gone { discard: false }
-        } else {
-            Status::Joining
-        };
+        let known = info.file != FileId::default();
+        let status = if known { Status::Joining } else { Status::Gone { discard: false } };
         let (key, state) = (info.key, Shared::new(State { status, ..State::default() }));
-        let member =
-            Rc::new(Member { info, state, saving: Semaphore::new(1), changed: Signal::default() });
+        let member = Rc::new(Member { info, state, ..Member::default() });
         self.table.with(|table| table.insert((key, member.info.id), member.clone()));
-        self.env.runtime.act(Action::Membership { key, joined: true });
         member
     }
 
     pub(super) fn withdraw(&self, member: &Member) {
-        let key = member.info.key;
-        self.table.with(|table| table.remove(&(key, member.info.id)));
-        if self.with_key(key).is_empty() {
-            self.env.runtime.act(Action::Membership { key, joined: false });
-        }
+        self.table.with(|table| table.remove(&(member.info.key, member.info.id)));
         self.vacated.raise();
     }
 
@@ -111,11 +102,8 @@ impl Members {
 
     pub fn with_key(&self, key: FileKey) -> Vec<Rc<Member>> {
         self.table.with(|table| {
-            let from_key = table.range((key, StreamId::default())..);
-            from_key
-                .take_while(|((its, _), _)| *its == key)
-                .map(|(_, member)| member.clone())
-                .collect()
+            let members = table.range((key, StreamId::default())..).map(|(_, member)| member);
+            members.take_while(|member| member.info.key == key).cloned().collect()
         })
     }
 
@@ -139,15 +127,9 @@ impl Members {
                 (Status::Joined(_), None) => self.lose(&member, false),
                 (_, Some(listed)) => {
                     let (status, voided) = (Status::Joined(epoch), listed.voided.is_some());
-                    member
-                        .state
-                        .with(|state| *state = State { status, owner, shared, voided, ..*state });
-                    self.env.journal.advance(
-                        member.info.id,
-                        listed.mark,
-                        len,
-                        (!voided).then_some(epoch),
-                    );
+                    member.state.with(|it| *it = State { status, owner, shared, voided, ..*it });
+                    let current = (!voided).then_some(epoch);
+                    self.env.journal.advance(member.info.id, listed.mark, len, current);
                     member.changed.raise();
                 }
             }
@@ -163,9 +145,7 @@ impl Members {
 
     pub(super) fn lose(&self, member: &Member, discard: bool) {
         if !matches!(member.status(), Status::Gone { .. }) {
-            member
-                .state
-                .with(|state| (state.status, state.voided) = (Status::Gone { discard }, false));
+            member.state.with(|it| (it.status, it.voided) = (Status::Gone { discard }, false));
             self.env.journal.condemn(member.info.id, self.env.runtime.now());
             member.changed.raise();
         }

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::main_file::MainFile;
 use super::phases::{Decided, Durable, Halt, Saved, Staged, Tip};
-use super::requests::{Query, Requests};
+use super::requests::Requests;
 use crate::env::Env;
 use crate::epoch::{Progress, Proposed, Rows, Step, check, recover};
 use crate::format::envelope::Enveloped;
@@ -23,7 +23,7 @@ use crate::wire::{Answer, Request};
 use crate::{Error, RankId, Result};
 
 /// How far the head's epoch has come.
-enum Stage {
+enum Reached {
     Decided(Decided),
     Durable(Durable),
     Written,
@@ -31,10 +31,12 @@ enum Stage {
 
 pub struct Committer {
     env: Rc<Env>,
-    tip: Tip,
-    stage: Stage,
+    /// They are answered as epochs finish.
+    pub requests: Requests,
+    pub tip: Tip,
+    reached: Reached,
     /// Keeps the head's frame, and is the leave to do its work. None unless this task decided it.
-    reserved: Option<Reserved>,
+    pub reserved: Option<Reserved>,
     /// Why the file is being taken from its last owner, until it has been.
     takeover: Option<Error>,
     /// Where bytes from outside go. Each epoch may meet some, so they share a file in `lost+found`.
@@ -44,48 +46,41 @@ pub struct Committer {
 }
 
 impl Committer {
-    pub fn new(env: Rc<Env>, tip: Tip, takeover: Option<Error>) -> Self {
-        let stage = match tip.head.phase {
-            Phase::Resting => Stage::Written,
-            Phase::Done => Stage::Decided(Decided::default()),
-            Phase::Writing { .. } => Stage::Decided(Decided {
-                calls: Vec::new(),
-                unconfirmed: tip.frame.writers.clone(),
-            }),
-        };
-        Self { env, tip, stage, reserved: None, takeover, outside: None, untidy: true }
-    }
-
-    pub fn tip(&self) -> &Tip {
-        &self.tip
-    }
-
-    pub fn reserved(&self) -> Option<&Reserved> {
-        self.reserved.as_ref()
+    pub fn new(env: Rc<Env>, requests: Requests, (tip, takeover): (Tip, Option<Error>)) -> Self {
+        let unconfirmed =
+            if tip.head.is_finished() { Vec::new() } else { tip.frame.writers.clone() };
+        let decided = Reached::Decided(Decided { calls: Vec::new(), unconfirmed });
+        let reached = if tip.head.phase == Phase::Resting { Reached::Written } else { decided };
+        Self { env, requests, tip, reached, reserved: None, takeover, outside: None, untidy: true }
     }
 
     pub fn is_durable(&self) -> bool {
-        !matches!(self.stage, Stage::Decided(_))
+        !matches!(self.reached, Reached::Decided(_))
     }
 
     pub fn is_finished(&self) -> bool {
         self.is_durable() && self.tip.head.is_finished()
     }
 
+    pub fn admit(&mut self) {
+        let finished = self.is_finished();
+        self.requests.admit(finished.then_some(&self.tip));
+    }
+
     pub fn propose(&self) -> Proposed {
-        let unconfirmed = match &self.stage {
-            Stage::Decided(decided) => &decided.unconfirmed,
-            Stage::Durable(durable) => durable.unconfirmed(),
-            Stage::Written => &[],
+        let unconfirmed = match &self.reached {
+            Reached::Decided(decided) => &decided.unconfirmed,
+            Reached::Durable(durable) => durable.unconfirmed(),
+            Reached::Written => &[],
         };
         Proposed::after(&self.tip.frame.state, unconfirmed)
     }
 
-    pub fn is_worth_deciding(&self, proposed: &Proposed, requests: &Requests) -> bool {
+    pub fn is_worth_deciding(&self, proposed: &Proposed) -> bool {
         let Tip { head, frame, .. } = &self.tip;
         proposed.changes(&frame.state)
             || head.owner().is_some_and(|owner| owner != self.env.me)
-            || requests.want_later_than(head.epoch)
+            || self.requests.want_later_than(head.epoch)
     }
 
     /// See [`MainFile::prepare_move`].
@@ -95,7 +90,7 @@ impl Committer {
     }
 
     /// After this the epoch is the head, though not yet durable or finished.
-    pub async fn decide(&mut self, staged: Staged, requests: &mut Requests) -> Result<(), Halt> {
+    pub async fn decide(&mut self, staged: Staged) -> Result<(), Halt> {
         let (env, parent) = (self.env.clone(), self.tip.head.rank);
         let own = staged.builders.iter().filter(|(rank, _)| *rank == env.me);
         let deferred: Vec<_> =
@@ -113,22 +108,19 @@ impl Committer {
                 return Err(if has_blocks { Halt::Retry(error) } else { Halt::Failed(error) });
             }
         };
-        self.swap(head, requests).await?;
+        self.swap(head).await?;
 
         let State { path, pin, len, .. } = &frame.state;
         if let Some(cause) = self.takeover.take() {
             let path = String::from_utf8_lossy(path);
-            env.report.note(
-                Incident::Takeover,
-                format!("took {path:?} over from rank {parent:?}: {cause}"),
-            );
+            let message = format!("took {path:?} over from rank {parent:?}: {cause}");
+            env.report.note(Incident::Takeover, message);
         }
-        let write =
-            |(rank, ticket)| Some((rank, Request::Write { ticket, pin: (*pin)?, len: *len }));
+        let write = |(rank, ticket)| Some((rank, Request::Write(ticket, (*pin)?, *len)));
         let made = staged.editor.map(|(rank, id)| (rank, Request::Made(self.tip.file, id)));
         let calls: Vec<_> = staged.builders.into_iter().filter_map(write).chain(made).collect();
         let unconfirmed = ranks(calls.iter().map(|(rank, _)| *rank));
-        self.stage = Stage::Decided(Decided { calls, unconfirmed });
+        self.reached = Reached::Decided(Decided { calls, unconfirmed });
         (self.tip.frame, self.reserved) = (frame, Some(reserved));
         env.report.with(|status| status.counters.epochs += 1);
         Ok(())
@@ -146,10 +138,8 @@ impl Committer {
         let for_rows = stage.reserve(tip.file, epoch, epoch);
         let framed = async {
             let mut allocate = async |reserved: &Reserved, zone, bytes| {
-                let filling =
-                    stage.allocate(if in_reserve { Zone::Reserve } else { zone }, 0, bytes).await?;
-                reserved.keep(&filling.extent);
-                Ok::<_, Error>(fillings.push_mut(filling).block)
+                let zone = if in_reserve { Zone::Reserve } else { zone };
+                reserved.allocate(zone, 0, bytes).await.map(|it| fillings.push_mut(it).block)
             };
             let mut entries = Vec::new();
             for rows in &proposed.rows {
@@ -160,15 +150,13 @@ impl Committer {
             }
             let others = builders.iter().map(|(rank, _)| *rank).chain(editor.map(|(rank, _)| rank));
             let (frame, phase) = proposed.frame(entries, tip.head.rank, ranks(others.chain([*me])));
-            check(&tip.frame, tip.head.is_finished(), &frame, proposed.truncates).map_err(
-                |rule| {
-                    debug_assert!(false, "an epoch breaks the rule that {rule}");
-                    Error::new(
-                        Errno::IO,
-                        format!("a bug in plaitfs: an epoch would break the rule that {rule}"),
-                    )
-                },
-            )?;
+            if let Err(rule) = check(&tip.frame, tip.head.is_finished(), &frame, proposed.truncates)
+            {
+                let message =
+                    format!("a bug in plaitfs: an epoch would break the rule that {rule}");
+                debug_assert!(false, "{message}");
+                return Err(Error::new(Errno::IO, message));
+            }
             let at = allocate(&for_frame, Zone::Frames, frame.encode().into()).await?.staged_at;
             stage.fill(&fillings).await?;
             Ok((Head { id: tip.file.id, epoch, rank: *me, at, phase }, frame))
@@ -182,7 +170,7 @@ impl Committer {
 
     /// The compare-and-swap. While its outcome is in doubt the same rename is tried again, since it may
     /// yet take effect. Giving up is safe too: reservations outlast this task.
-    async fn swap(&mut self, new: Head, requests: &mut Requests) -> Result<(), Halt> {
+    async fn swap(&mut self, new: Head) -> Result<(), Halt> {
         let Env { disk, runtime, .. } = &*self.env;
         for failures in 0.. {
             match disk.store().swap_head(self.tip.file.key, self.tip.head, new).await {
@@ -190,14 +178,12 @@ impl Committer {
                 Ok(Swap::Lost) => return Err(Halt::Deposed),
                 Err(_) if failures == 0 => {}
                 Err(error) => {
-                    requests.admit(None);
-                    requests.fail(&error);
-                    if runtime.is_leaving() || requests.outdate(&self.tip) {
+                    self.requests.admit(None);
+                    self.requests.fail(&error);
+                    if runtime.is_leaving() || self.requests.outdate(&self.tip) {
                         return Err(Halt::Deposed);
                     }
-                    runtime
-                        .wait_until(runtime.now() + backoff(failures), &requests.mailbox.changed)
-                        .await;
+                    self.requests.wait_until(runtime.now() + backoff(failures)).await;
                 }
             }
         }
@@ -206,68 +192,61 @@ impl Committer {
     }
 
     /// Follows the recovery table until the head's work is on stable storage.
-    async fn write(&mut self, requests: &mut Requests) -> Result<(), Halt> {
+    async fn write(&mut self) -> Result<(), Halt> {
         let (env, mut repeated) = (self.env.clone(), false);
         loop {
-            let durable = match &mut self.stage {
-                Stage::Decided(decided) => {
-                    self.stage = Stage::Durable(decided.sync(&env, &self.tip).await?);
+            let durable = match &mut self.reached {
+                Reached::Decided(decided) => {
+                    self.reached = Reached::Durable(decided.sync(&env, &self.tip).await?);
                     continue;
                 }
-                Stage::Durable(durable) => durable,
-                Stage::Written => return Ok(()),
+                Reached::Durable(durable) => durable,
+                Reached::Written => return Ok(()),
             };
             let (tip, reserved) = (&self.tip, self.reserved.as_ref().filter(|it| !it.is_fenced()));
-            let written =
-                match recover(tip.head.phase, durable.writers(reserved.is_some()), &tip.frame.work)
-                {
-                    Step::Nothing => true,
-                    Step::Delegate => durable.delegate(&env, tip).await?,
-                    Step::Acknowledge => {
-                        durable.tell(&env).await;
-                        false
+            let writers = durable.writers(reserved.is_some());
+            match recover(tip.head.phase, writers, &tip.frame.work) {
+                Step::Nothing => break,
+                Step::Delegate if durable.delegate(&env, tip).await? => break,
+                Step::Delegate => {}
+                Step::Acknowledge => _ = durable.tell(&env).await,
+                Step::Write => {
+                    let ticket = reserved.ok_or(Halt::Deposed)?.ticket;
+                    self.untidy |= matches!(tip.frame.work, Work::Move { .. });
+                    if durable.write(&env, tip, ticket, &mut self.outside).await? {
+                        // The members must hear of it before they free those records.
+                        let notice = self.requests.notices(tip);
+                        let legs = tip.audience(env.me, |to| Request::Unwritten(notice(to)));
+                        tree::call_all(&env.peers, legs, env.me).await;
                     }
-                    Step::Write => {
-                        let ticket = reserved.ok_or(Halt::Deposed)?.ticket;
-                        self.untidy |= matches!(tip.frame.work, Work::Move { .. });
-                        if durable.write(&env, tip, ticket, &mut self.outside).await? {
-                            // The members must hear of it before they free those records.
-                            let notice = requests.notices(tip);
-                            let legs = requests.audience(tip, |to| Request::Unwritten(notice(to)));
-                            tree::call_all(&env.peers, legs, env.me).await;
-                        }
-                        true
+                    break;
+                }
+                // It was fenced from the frame that it has only just decided.
+                _ if std::mem::replace(&mut repeated, true) => return Err(Halt::Deposed),
+                step @ (Step::Repeat | Step::Move) => {
+                    let Frame { state, work, index, .. } = &tip.frame;
+                    let (path, ranks) =
+                        (String::from_utf8_lossy(&state.path), durable.unconfirmed());
+                    let message =
+                        format!("finishing an epoch of {path:?} that the ranks {ranks:?} have not");
+                    let mut next = Proposed { work: work.clone(), index: *index, ..self.propose() };
+                    if step == Step::Move {
+                        next.work = self.prepare_move(&mut next.state).await?;
                     }
-                    Step::Repeat | Step::Move if repeated => return Err(Halt::Deposed),
-                    step @ (Step::Repeat | Step::Move) => {
-                        let (path, writers) =
-                            (String::from_utf8_lossy(&tip.frame.state.path), durable.unconfirmed());
-                        let message = format!(
-                            "finishing an epoch of {path:?} that the ranks {writers:?} have not"
-                        );
-                        let mut proposed = self.propose();
-                        (proposed.index, proposed.work) =
-                            (self.tip.frame.index, self.tip.frame.work.clone());
-                        if step == Step::Move {
-                            proposed.work = self.prepare_move(&mut proposed.state).await?;
-                        }
-                        self.decide(proposed.into(), requests).await?;
-                        env.report.note(Incident::Rewrite, message);
-                        repeated = true;
-                        false
-                    }
-                };
-            if written {
-                self.stage = Stage::Written;
+                    self.decide(next.into()).await?;
+                    env.report.note(Incident::Rewrite, message);
+                }
             }
         }
+        self.reached = Reached::Written;
+        Ok(())
     }
 
-    async fn finish(&mut self, requests: &mut Requests) -> Result<(), Halt> {
-        self.write(requests).await?;
+    async fn finish(&mut self) -> Result<(), Halt> {
+        self.write().await?;
         if !self.tip.head.is_finished() {
             // Not synced: if it is lost, the next owner finds the work done.
-            self.swap(Head { phase: Phase::Done, ..self.tip.head }, requests).await?;
+            self.swap(Head { phase: Phase::Done, ..self.tip.head }).await?;
         }
         if std::mem::take(&mut self.untidy)
             && let Ok(listing) = self.env.disk.store().glance(self.tip.file.key).await
@@ -278,13 +257,9 @@ impl Committer {
     }
 
     /// Finishes the head's epoch, and answers those who waited for it.
-    pub async fn conclude(
-        &mut self,
-        progress: Progress,
-        requests: &mut Requests,
-    ) -> Result<(), Halt> {
-        self.finish(requests).await?;
-        requests.announce(&self.tip, progress, true).await;
+    pub async fn conclude(&mut self, progress: Progress) -> Result<(), Halt> {
+        self.finish().await?;
+        self.requests.announce(&self.tip, progress, true).await;
         Ok(())
     }
 
@@ -295,9 +270,9 @@ impl Committer {
     }
 
     /// Answers without an epoch.
-    pub async fn confirm(&self, progress: Progress, requests: &mut Requests) -> Result<(), Halt> {
+    pub async fn confirm(&mut self, progress: Progress) -> Result<(), Halt> {
         self.sweep(&self.verify().await?).await;
-        requests.announce(&self.tip, progress, false).await;
+        self.requests.announce(&self.tip, progress, false).await;
         Ok(())
     }
 
@@ -317,36 +292,32 @@ impl Committer {
 
     /// Gives the file up: its state moves from this rank's stage log to the index, and it loses its pin
     /// unless absent ranks may still need it. State that says nothing any more is removed.
-    pub async fn rest(
-        &mut self,
-        mut proposed: Proposed,
-        requests: &mut Requests,
-    ) -> Result<(), Halt> {
+    pub async fn rest(&mut self, mut proposed: Proposed) -> Result<(), Halt> {
         let (progress, at, state) = (proposed.progress, proposed.index_end(), &mut proposed.state);
         let needed = !state.members.is_empty() || !state.unconfirmed.is_empty();
         // A rank that is leaving has made no cut, so others may still have a removed file open.
         let unwanted = progress.removed && (progress.cut > 0 || !needed);
         if unwanted || (!needed && !state.indexed && state.inode == self.tip.file.key.0) {
-            return Err(self.remove(false, requests).await);
+            return Err(self.remove(false).await);
         }
         state.pin = state.pin.filter(|_| needed);
-        if self.tip.head.phase == Phase::Resting && !self.is_worth_deciding(&proposed, requests) {
-            return self.confirm(progress, requests).await;
+        if self.tip.head.phase == Phase::Resting && !self.is_worth_deciding(&proposed) {
+            return self.confirm(progress).await;
         }
         proposed.index(&Entry::Snapshot(State { index_len: at, ..proposed.state.clone() }));
-        self.decide(proposed.into(), requests).await?;
-        self.write(requests).await?;
-        self.swap(Head { at, phase: Phase::Resting, ..self.tip.head }, requests).await?;
-        (self.stage, self.untidy) = (Stage::Decided(Decided::default()), true);
+        self.decide(proposed.into()).await?;
+        self.write().await?;
+        self.swap(Head { at, phase: Phase::Resting, ..self.tip.head }).await?;
+        (self.reached, self.untidy) = (Reached::Decided(Decided::default()), true);
         let reserved = self.reserved.take();
-        self.finish(requests).await?;
+        self.finish().await?;
         reserved.inspect(|reserved| self.env.stage.discard(reserved.ticket));
-        requests.announce(&self.tip, progress, true).await;
+        self.requests.announce(&self.tip, progress, true).await;
         Ok(())
     }
 
     /// Removes the file's state, which tells every member that it has ended. That deposes any owner.
-    pub async fn remove(&self, discard: bool, requests: &mut Requests) -> Halt {
+    pub async fn remove(&mut self, discard: bool) -> Halt {
         let (env, tip, file) = (&self.env, &self.tip, self.tip.file);
         let removed = async {
             // Once the state is gone the file is written directly, so no crash may bring an edit back unfinished.
@@ -359,12 +330,12 @@ impl Committer {
             Err(error) => return Halt::Failed(error),
             Ok(None) => {}
             Ok(Some(_proof)) => {
-                let mut legs = requests.audience(tip, |_| Request::Gone { file, discard });
+                let mut legs = tip.audience(env.me, |_| Request::Gone { file, discard });
                 legs.retain(|leg| leg.to != env.me);
                 tree::tell_all(&env.peers, legs);
                 let _ = env.peers.call(env.me, Request::Gone { file, discard }).await;
                 // That spares each of them a proof of its own.
-                requests.answer(|query: &Query| query.file == file, Ok(Answer::Gone));
+                self.requests.answer(|query| query.file == file, Ok(Answer::Gone));
             }
         }
         Halt::Deposed

@@ -6,7 +6,6 @@ use super::committer::Committer;
 use super::main_file::MainFile;
 use super::phases::{Halt, Staged, Tip};
 use super::preparer::Preparer;
-use super::requests::Requests;
 use crate::env::Env;
 use crate::epoch::{Limits, Proposed, Rows};
 use crate::format::frame::{EditId, Moment, Work};
@@ -23,14 +22,14 @@ const MAX_CARRIED: u64 = 128 << 10;
 /// on with the file, and the next attempt need not look again.
 pub type Found = Shared<Option<(u64, Vec<u8>)>>;
 
-/// Gives None if the request was refused. The epoch may only move the file, and leave the edit to the next.
+/// Gives the epoch, or else the answer to the request. The epoch may only move the file, and leave the edit to the next.
 pub async fn stage(
     (env, found): (&Env, &Found),
-    (preparer, committer, requests): (&Preparer, &mut Committer, &mut Requests),
+    (preparer, committer): (&Preparer, &mut Committer),
     mut proposed: Proposed,
     (asker, id): (RankId, EditId),
-) -> Result<Option<Staged>, Halt> {
-    let (file, state) = (committer.tip().file, &proposed.state);
+) -> Result<Result<Staged, Result<Answer>>, Halt> {
+    let (file, state) = (committer.tip.file, &proposed.state);
     let listed = state.unconfirmed.iter().any(|writer| writer.rank == asker);
     let (epoch, inode, edits) = (state.epoch, state.inode, state.edits.clone());
     let binding = Binding { file, epoch, id, inode, listed, edits };
@@ -38,20 +37,16 @@ pub async fn stage(
         Ok(Reply::Bound(edit)) => edit.ok_or(Answer::Gone),
         _ => Err(Answer::NotOwner),
     };
-    let refuse = |requests: &mut Requests, answer| {
-        requests.answer(|query| query.edit() == Some(id), answer);
-        Ok(None)
-    };
-    carry_index(env, committer.tip(), &mut proposed).await?;
+    carry_index(env, &committer.tip, &mut proposed).await?;
     // Before the cut, so that a request that is no longer wanted seals no held line.
     let edit = match bind().await {
         Ok(edit) => edit,
-        Err(answer) => return refuse(requests, Ok(answer)),
+        Err(answer) => return Ok(Err(Ok(answer))),
     };
     let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposed.state.len);
     let limits = (!drops_pending).then_some(Limits { bytes: 0, records: 0 });
     let terms = Terms { limits, seal_held: drops_pending, ..Terms::default() };
-    let inputs = preparer.cut(&mut proposed, requests.begin_cut(file), terms).await;
+    let inputs = preparer.cut(&mut proposed, committer.requests.begin_cut(file), terms).await;
     let (at, removed) = (proposed.progress.complete_to, proposed.progress.removed);
     let held = proposed.state.members.iter().filter(|member| member.holder == asker).count();
     if !drops_pending {
@@ -60,10 +55,10 @@ pub async fn stage(
     } else if asker != env.me && inputs.iter().filter(|input| input.holder == asker).count() < held
     {
         // Its own records would go to `lost+found`, like those of any rank that misses a truncation.
-        return refuse(requests, Ok(Answer::NotOwner));
+        return Ok(Err(Ok(Answer::NotOwner)));
     } else if let Err(answer) = bind().await {
         // A truncation whose call has failed must drop nothing that was appended since.
-        return refuse(requests, Ok(answer));
+        return Ok(Err(Ok(answer)));
     }
 
     let (state, main) = (&mut proposed.state, MainFile::new(env, file));
@@ -71,13 +66,13 @@ pub async fn stage(
     if must_move && !removed {
         let hint = found.get().filter(|(inode, _)| *inode == state.inode).map(|(_, path)| path);
         if let Err(error) = main.update_path(state, hint).await {
-            return refuse(requests, Err(error));
+            return Ok(Err(Err(error)));
         }
         found.with(|found| *found = Some((state.inode, state.path.clone())));
     }
     if must_move && let Edit::Overwrite { .. } = edit {
         proposed.work = committer.prepare_move(state).await?;
-        return Ok(Some(proposed.into()));
+        return Ok(Ok(proposed.into()));
     }
     match edit {
         Edit::Extend(len) if len <= state.len => {}
@@ -95,10 +90,8 @@ pub async fn stage(
             }
         }
         Edit::Overwrite { offset, bytes } => {
-            let (len, reserved) =
-                (bytes.len() as u64, env.stage.reserve(file, state.epoch, state.epoch));
-            let filling = env.stage.allocate(Zone::Data, offset, bytes).await?;
-            reserved.keep(&filling.extent);
+            let (len, reserved) = (bytes.len() as u64, env.stage.reserve(file, epoch, epoch));
+            let filling = reserved.allocate(Zone::Data, offset, bytes).await?;
             (state.len, proposed.work) =
                 (state.len.max(offset + len), Work::Overwrite(filling.block));
             env.stage.fill(&[filling]).await.inspect_err(|_| env.stage.discard(reserved.ticket))?;
@@ -107,16 +100,13 @@ pub async fn stage(
         Edit::Overwritten { offset, len } => proposed.index(&Entry::Overwrite { offset, len }),
     }
     proposed.state.remember(id);
-    Ok(Some(Staged { editor: Some((asker, id)), ..proposed.into() }))
+    Ok(Ok(Staged { editor: Some((asker, id)), ..proposed.into() }))
 }
 
 /// Takes over the index entries of an unfinished append that a truncation overtakes. They keep their
 /// place, since the append's writer may yet write them. Too many for the reserve leave a gap.
-async fn carry_index(
-    env: &Env,
-    Tip { head, frame, .. }: &Tip,
-    proposed: &mut Proposed,
-) -> Result<()> {
+async fn carry_index(env: &Env, tip: &Tip, proposed: &mut Proposed) -> Result<()> {
+    let Tip { head, frame, .. } = tip;
     let len: u64 = frame.entries().map(|block| u64::from(block.len)).sum();
     if len == 0 || len > MAX_CARRIED || head.is_finished() {
         return Ok(());

@@ -1,5 +1,7 @@
 //! The phases of an epoch, as types. Only `Staged` can be withdrawn, and only `Durable` can write.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use futures::future::{join, join_all};
 
@@ -11,7 +13,7 @@ use crate::format::frame::{Block, EditId, Frame, State, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::store::{Op, Output};
-use crate::wire::{Request, Ticket};
+use crate::wire::{Leg, Request, Ticket};
 use crate::{Error, File, RankId, Result};
 
 /// Why an epoch ended early.
@@ -38,6 +40,14 @@ pub struct Tip {
 }
 
 impl Tip {
+    /// A leg for each rank that should hear how the epoch ended.
+    pub fn audience(&self, me: RankId, request: impl Fn(RankId) -> Request) -> Vec<Leg> {
+        let members = self.frame.state.members.iter().map(|member| member.holder);
+        let mut ranks = BTreeSet::from([self.frame.parent, me]);
+        ranks.extend(members.chain(self.frame.writers.iter().copied()));
+        ranks.into_iter().map(|to| Leg { to, request: request(to) }).collect()
+    }
+
     pub async fn sync(&self, env: &Env) -> Result<()> {
         env.disk.run(Op::SyncName(Name::item(self.file.key, Item::Head(self.head)))).await
     }
@@ -141,9 +151,8 @@ impl Durable {
                 _ = write_blocks(env, (ticket, state), &[*block], None).await?
             }
             Work::Truncate => {
-                env.stage
-                    .write(ticket, Op::SetLen { name: main.name(state)?, len: state.len })
-                    .await?;
+                let op = Op::SetLen { name: main.name(state)?, len: state.len };
+                env.stage.write(ticket, op).await?;
             }
             Work::Move { old } => main.finish_move(state, *old).await?,
         }
@@ -174,11 +183,11 @@ async fn write_blocks(
             save(env, (state, block), kind, bytes, &mut unwritten).await?;
             continue;
         }
-        let extents = vec![(block.offset, bytes.clone())];
         if let Some(outside) = &mut outside {
             // While the file ends before the block does, more may come from outside.
             if found.len() < bytes.len() {
-                let append = Op::Append { name: name.clone(), extents: extents.clone() };
+                let extents = vec![(block.offset, bytes.clone())];
+                let append = Op::Append { name: name.clone(), extents };
                 if let Output::Done = env.stage.write(ticket, append).await? {
                     continue;
                 }
@@ -189,7 +198,7 @@ async fn write_blocks(
                 save(env, (state, block), kind, without_room(found, &bytes), outside).await?;
             }
         }
-        env.stage.write(ticket, Op::Write { name: name.clone(), create: false, extents }).await?;
+        env.stage.write(ticket, Op::write(name.clone(), block.offset, bytes)).await?;
     }
     Ok(cut_short)
 }
@@ -209,9 +218,7 @@ async fn save(
     let detail = format_args!("{:.16}.{kind}.{}.{:08x}.{:.8}", state.id, last.0, last.1, env.me);
     let (name, at) =
         saved.take().map_or((Name::lost(&state.path, detail), 0), |it| (it.name, it.len));
-    env.disk
-        .run(Op::Write { name: name.clone(), create: true, extents: vec![(at, bytes)] })
-        .await?;
+    env.disk.run(Op::create(name.clone(), at, bytes)).await?;
     env.disk.run(Op::SyncName(name.clone())).await?;
     env.report.set_aside(&state.path, what_happened, &name, len);
     *saved = Some(Saved { name, len: at + len, last });
@@ -227,20 +234,13 @@ fn without_room(found: Bytes, ours: &[u8]) -> Bytes {
 
 /// Entries are written in turn, so that a reader of the index sees no gap. With `by_builders`, the rank
 /// that staged each is asked first.
-async fn write_index(
-    env: &Env,
-    &Tip { file, head, ref frame }: &Tip,
-    by_builders: bool,
-) -> Result<()> {
-    for entry in frame.entries() {
-        let request = Request::WriteEntry(file, head, entry);
-        if by_builders
-            && entry.stager != env.me
-            && env.peers.call(entry.stager, request).await.is_ok()
-        {
+async fn write_index(env: &Env, tip: &Tip, by_builders: bool) -> Result<()> {
+    for entry in tip.frame.entries() {
+        let (stager, request) = (entry.stager, Request::WriteEntry(tip.file, tip.head, entry));
+        if by_builders && stager != env.me && env.peers.call(stager, request).await.is_ok() {
             continue;
         }
-        match env.stage.write_entry(file, head, entry).await {
+        match env.stage.index(tip.file, tip.head, entry).await {
             // Its extent is used again only once the entry is written. At worst the index has a gap.
             Err(error) if error.is_damage() => {}
             written => written?,

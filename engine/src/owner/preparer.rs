@@ -15,9 +15,9 @@ use crate::epoch::{Division, Heard, Input, Limits, Proposed, Standing, divide};
 use crate::format::frame::{EditId, Work};
 use crate::peers::tree::{self, Reached, scatter};
 use crate::peers::unexpected;
-use crate::wire::rounds::{Part, Placing};
+use crate::wire::rounds::{Part, Placing, lost_task};
 use crate::wire::{ByTime, Cut, Leg, Order, Reply, Request, Terms};
-use crate::{Error, File, RankId, Stamp};
+use crate::{Error, File, RankId, Result, Stamp};
 
 /// In a crowd, builders write their index entries in turn, and each may collect from every member.
 const MAX_BUILDERS: usize = 16;
@@ -34,6 +34,8 @@ pub struct Preparer {
     file: File,
     /// No record that is merged so far is newer than this.
     newest: Stamp,
+    /// See `Progress`. This is of the last append that was staged.
+    complete_to: Stamp,
     /// Epochs are halved each time that the backing has no room to stage one.
     halvings: u32,
     /// Appends that builders have failed: in all, and since one that they have not.
@@ -42,16 +44,14 @@ pub struct Preparer {
 
 impl Preparer {
     pub fn new(env: Rc<Env>, file: File) -> Self {
-        Self { newest: env.runtime.now(), env, file, halvings: 0, setbacks: (0, 0) }
+        let newest = env.runtime.now();
+        Self { env, file, newest, complete_to: newest, halvings: 0, setbacks: (0, 0) }
     }
 
     /// Learns whether there was room to stage an append.
     pub fn note_room(&mut self, enough: bool) {
-        self.halvings = if enough {
-            self.halvings.saturating_sub(1)
-        } else {
-            (self.halvings + 3).min(MAX_HALVINGS)
-        };
+        self.halvings =
+            self.halvings.saturating_add_signed(if enough { -1 } else { 3 }).min(MAX_HALVINGS);
     }
 
     /// Asks every member what it has up to one moment, and brings the membership up to date.
@@ -140,13 +140,9 @@ impl Preparer {
         let inputs = self.cut(&mut proposed, wishes, terms).await;
 
         let builders = self.builders(&inputs, crowd, most);
-        let Division { ranges, horizon } = divide(
-            &inputs,
-            proposed.state.len,
-            &builders,
-            limits(builders.len()),
-            (settings.stripe, grain),
-        );
+        let (len, limits, sizes) =
+            (proposed.state.len, limits(builders.len()), (settings.stripe, grain));
+        let Division { ranges, horizon } = divide(&inputs, len, &builders, limits, sizes);
         let (mut orders, mut sequence) = (BTreeMap::new(), Vec::new());
         for (builder, range, members) in ranges {
             let order = orders.entry(builder).or_insert_with(|| ByTime {
@@ -169,6 +165,7 @@ impl Preparer {
             Ok((mut staged, left_out)) => {
                 self.setbacks.1 = 0;
                 staged.proposed.account(&inputs, left_out.or(horizon));
+                self.complete_to = staged.proposed.progress.complete_to;
                 Ok(staged)
             }
             Err((_, error)) => {
@@ -185,14 +182,11 @@ impl Preparer {
         let (me, (setbacks, in_a_row)) = (self.env.me, self.setbacks);
         // A rank that has closed the file may be about to leave.
         let stays = |input: &Input| input.summary.standing == Standing::Open || input.bytes() > 0;
-        let is_fit = |input: &&Input| {
-            stays(input) && input.holder != me && !self.env.peers.is_sick(input.holder)
-        };
         let mut bytes = BTreeMap::<RankId, u64>::new();
-        inputs
-            .iter()
-            .filter(is_fit)
-            .for_each(|input| *bytes.entry(input.holder).or_default() += input.bytes());
+        for input in inputs.iter().filter(|it| stays(it) && !self.env.peers.is_sick(it.holder)) {
+            *bytes.entry(input.holder).or_default() += input.bytes();
+        }
+        bytes.remove(&me);
         if bytes.is_empty() || in_a_row > u32::from(crowd) {
             return vec![me];
         }
@@ -204,29 +198,26 @@ impl Preparer {
         (!crowd).then_some(me).into_iter().chain(ranks).take(most).collect()
     }
 
-    /// Adds an ordered round, which comes after all that is `complete_to`. A failure names a task.
+    /// Adds an ordered round, which comes after all that the last cut has merged.
     pub async fn round(
         &mut self,
         mut proposed: Proposed,
-        (id, parts): (EditId, &[Part]),
-        complete_to: Stamp,
-    ) -> Result<Staged, (usize, Error)> {
-        let (state, time) = (&mut proposed.state, self.newest.max(complete_to));
-        let placing = Placing {
-            file: self.file,
-            epoch: state.epoch,
-            id,
-            previous: state.edits.last().copied(),
-        };
-        let (mut end, wall) = (state.len, time.shifted(self.env.journal.host().wall_offset).0);
+        id: EditId,
+        parts: &[Part],
+    ) -> Result<Staged> {
+        let (state, time) = (&mut proposed.state, self.newest.max(self.complete_to));
+        let (file, epoch, previous) = (self.file, state.epoch, state.edits.last().copied());
+        let (mut end, wall_time) = (state.len, time.shifted(self.env.journal.host().wall_offset).0);
         let order = |&Part { rank, offer, len }: &Part| {
+            let offset = end;
             end += len;
-            (rank, Order::Part { offer, placing, offset: end - len, time: wall })
+            (rank, Order::Part(Placing { file, epoch, id, previous, offer, offset, wall_time }))
         };
         let orders = parts.iter().map(order).collect();
         state.remember(id);
         let sequence = (0..parts.len()).map(|task| (task, Vec::new())).collect();
-        let (mut staged, _) = self.commission(proposed, orders, sequence).await?;
+        let staged = self.commission(proposed, orders, sequence).await;
+        let (mut staged, _) = staged.map_err(|(task, cause)| lost_task(task, &cause))?;
         if staged.proposed.work != Work::None {
             self.newest = time;
             for member in &mut staged.proposed.state.members {
@@ -249,9 +240,7 @@ impl Preparer {
         let call =
             async |(rank, order)| (rank, peers.call(rank, Request::Build(Box::new(order))).await);
         let (mut built, mut failure) = (Vec::new(), None::<(usize, Error)>);
-        for (number, (rank, reply)) in
-            join_all(orders.into_iter().map(call)).await.into_iter().enumerate()
-        {
+        for (number, (rank, reply)) in (0..).zip(join_all(orders.into_iter().map(call)).await) {
             let error = match reply {
                 Ok(Reply::Built { ticket, shares }) => {
                     built.push((rank, ticket, shares.into_iter()));
@@ -276,9 +265,8 @@ impl Preparer {
             }
             let (rank, ticket, shares) = &mut built[number];
             let fits = shares.next().is_some_and(|share| {
-                staged
-                    .builders
-                    .extend(ticket.take_if(|_| share.rows.is_some()).map(|it| (*rank, it)));
+                let first_use = ticket.take_if(|_| share.rows.is_some());
+                staged.builders.extend(first_use.map(|ticket| (*rank, ticket)));
                 (newest, left_out) = (newest.max(share.newest.unwrap_or(newest)), share.left_out);
                 staged.proposed.append(&members, share)
             });

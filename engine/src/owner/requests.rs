@@ -1,6 +1,6 @@
 //! The requests that wait for a file's owner, and the answers and notices that it sends.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use futures::channel::oneshot;
@@ -12,7 +12,7 @@ use crate::format::frame::EditId;
 use crate::peers::tree;
 use crate::runtime::{Shared, Signal};
 use crate::store::Anchor;
-use crate::wire::{Answer, Ask, Job, Leg, Marked, Notice, Purpose, Request};
+use crate::wire::{Answer, Ask, Job, Marked, Notice, Purpose, Request};
 use crate::{Epoch, Error, File, FileId, RankId, Result, Stamp, StreamId};
 
 pub struct Query {
@@ -27,7 +27,7 @@ pub struct Query {
 }
 
 impl Query {
-    fn asks(&self) -> Option<Ask> {
+    pub fn asks(&self) -> Option<Ask> {
         if let Job::Ask(ask) = self.job { Some(ask) } else { None }
     }
 
@@ -108,6 +108,11 @@ impl Requests {
         self.waiters.iter().map(|waiter| &waiter.query)
     }
 
+    /// Says whether something came before `due`.
+    pub async fn wait_until(&self, due: Stamp) -> bool {
+        self.env.runtime.wait_until(due, &self.mailbox.changed).await
+    }
+
     pub fn is_empty(&self) -> bool {
         self.waiters.is_empty()
     }
@@ -181,41 +186,16 @@ impl Requests {
         wishes
     }
 
-    /// A leg for each rank that should hear how an epoch ended.
-    pub fn audience(
-        &self,
-        Tip { frame, .. }: &Tip,
-        request: impl Fn(RankId) -> Request,
-    ) -> Vec<Leg> {
-        let members = frame.state.members.iter().map(|member| member.holder);
-        let ranks = members.chain(frame.writers.iter().copied()).chain([frame.parent, self.env.me]);
-        ranks
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .map(|to| Leg { to, request: request(to) })
-            .collect()
-    }
-
     /// Gives each rank's notice of an epoch.
-    pub fn notices(
-        &self,
-        &Tip { file, head, ref frame }: &Tip,
-    ) -> impl Fn(RankId) -> Notice + use<> {
-        let (state, mut held) = (&frame.state, BTreeMap::<RankId, Vec<Marked>>::new());
-        state
-            .members
-            .iter()
-            .for_each(|member| held.entry(member.holder).or_default().push(member.into()));
-        let shared = state.members.len() > 1 || self.watched_until > self.env.runtime.now();
-        let (epoch, owner, len) = (state.epoch, head.owner(), state.len);
-        move |to| Notice {
-            file,
-            epoch,
-            owner,
-            len,
-            shared,
-            streams: held.get(&to).cloned().unwrap_or_default(),
+    pub fn notices(&self, tip: &Tip) -> impl Fn(RankId) -> Notice + use<> {
+        let (state, mut held) = (&tip.frame.state, BTreeMap::<RankId, Vec<Marked>>::new());
+        for member in &state.members {
+            held.entry(member.holder).or_default().push(member.into());
         }
+        let shared = state.members.len() > 1 || self.watched_until > self.env.runtime.now();
+        let (file, epoch, owner, len) = (tip.file, state.epoch, tip.head.owner(), state.len);
+        let streams = move |to| held.get(&to).cloned().unwrap_or_default();
+        move |to| Notice { file, epoch, owner, len, shared, streams: streams(to) }
     }
 
     /// Answers the requests that a finished epoch satisfies, and, if it is `news`, tells the members.
@@ -236,7 +216,7 @@ impl Requests {
         let (notice, queries) =
             (self.notices(tip), || satisfied.iter().map(|waiter| &waiter.query));
         if news || queries().any(Query::reads) {
-            let legs = self.audience(tip, |to| Request::Notice(notice(to)));
+            let legs = tip.audience(self.env.me, |to| Request::Notice(notice(to)));
             // Once a sync or an edit returns, `stat` on every rank must count its pending bytes afresh.
             if news
                 && queries().any(|it| matches!(it.asks(), None | Some(Ask::Barrier(Purpose::Sync))))
@@ -261,5 +241,12 @@ impl Requests {
             };
             let _ = reply.send(Ok(answer));
         }
+    }
+}
+
+/// Whoever is left must look for the owner again.
+impl Drop for Requests {
+    fn drop(&mut self) {
+        self.answer(|_| true, Ok(Answer::NotOwner));
     }
 }

@@ -8,7 +8,7 @@ use crate::format::envelope::Enveloped;
 use crate::format::frame::{Pin, State, Work};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
-use crate::format::listing::{Head, Item, Phase};
+use crate::format::listing::{Head, Item};
 use crate::store::Op;
 use crate::wire::Ticket;
 use crate::{Error, Result};
@@ -16,9 +16,9 @@ use crate::{Error, Result};
 /// The members keep their streams and marks, so their records go on reaching the main file. If this
 /// cannot be done, they find the state gone, and save their records in `lost+found`.
 pub async fn restore(env: &Env, committer: &Committer) -> Result<()> {
-    let (store, tip) = (env.disk.store(), committer.tip());
+    let (store, tip) = (env.disk.store(), &committer.tip);
     let (key, old) = (tip.file.key, &tip.frame.state);
-    let Some((old_pin, reserved)) = old.pin.zip(committer.reserved()) else { return Ok(()) };
+    let Some((old_pin, reserved)) = old.pin.zip(committer.reserved.as_ref()) else { return Ok(()) };
     let listing = store.glance(key).await?;
     // A state that a rank removes loses its pin too.
     let headless = listing.head().is_none() && listing.items.contains(&Item::Pin(old_pin));
@@ -28,13 +28,7 @@ pub async fn restore(env: &Env, committer: &Committer) -> Result<()> {
     let next = committer.propose().state;
     let pin = Pin { epoch: next.epoch, nonce: env.runtime.random(), ..old_pin };
     let state = State { pin: Some(pin), index_len: 0, indexed: false, ..next };
-    let head = Item::Head(Head {
-        id: state.id,
-        epoch: state.epoch,
-        rank: env.me,
-        at: 0,
-        phase: Phase::Resting,
-    });
+    let head = Item::Head(Head::first(state.id, state.epoch, env.me));
     let mut links = vec![(Item::Pin(old_pin), Item::Pin(pin))];
     let kept = listing.items.iter().filter(|item| matches!(item, Item::Old { .. }));
     links.extend(kept.map(|item| (*item, *item)));
@@ -44,8 +38,7 @@ pub async fn restore(env: &Env, committer: &Committer) -> Result<()> {
         for (from, to) in links {
             store.run(Op::Link { from: Name::item(key, from), to: dir.join(to) }).await?;
         }
-        let extents = vec![(0, Entry::Snapshot(state).encode().into())];
-        store.run(Op::Write { name: dir.join(head), create: true, extents }).await?;
+        store.run(Op::create(dir.join(head), 0, Entry::Snapshot(state).encode())).await?;
         store.clear(&listing).await
     };
     if store.place_state((key, env.disk.temp()), &items, fill).await? {
@@ -72,10 +65,7 @@ async fn is_as_decided(env: &Env, Tip { file, head, frame }: &Tip, ticket: Ticke
             return Ok(false);
         }
         // After a failed sync they may be in a cache only.
-        let extents = vec![(block.offset, bytes)];
-        env.stage
-            .write(ticket, Op::Write { name: main.name(state)?, create: false, extents })
-            .await?;
+        env.stage.write(ticket, Op::write(main.name(state)?, block.offset, bytes)).await?;
     }
     Ok(true)
 }

@@ -58,28 +58,19 @@ pub async fn serve(common: Rc<Common>, key: FileKey, mailbox: Mailbox) {
     let env = &common.env;
     while !mailbox.is_empty() {
         let mut requests = Requests::new(env.clone(), mailbox.clone());
-        let loaded = Box::pin(load(env, key, &requests)).await;
-        let answer = loaded.as_ref().map(|_| Answer::NotOwner).map_err(Error::clone);
-        if let Ok(Some((tip, takeover))) = loaded {
-            let file = tip.file;
-            requests.answer(|query| query.file != file, Ok(Answer::NotOwner));
-            let (preparer, committer) =
-                (Preparer::new(env.clone(), file), Committer::new(env.clone(), tip, takeover));
-            let (deserted, complete_to, requests) = (false, Stamp::MIN, &mut requests);
-            Owner {
-                common: &common,
-                env,
-                file,
-                requests,
-                preparer,
-                committer,
-                deserted,
-                complete_to,
+        match Box::pin(load(env, key, &requests)).await {
+            Ok(Some(loaded)) => {
+                let file = loaded.0.file;
+                requests.answer(|query| query.file != file, Ok(Answer::NotOwner));
+                let preparer = Preparer::new(env.clone(), file);
+                let committer = Committer::new(env.clone(), requests, loaded);
+                Owner { common: &common, env, file, preparer, committer, deserted: false }
+                    .serve()
+                    .await;
             }
-            .serve()
-            .await;
+            Ok(None) => {}
+            Err(error) => requests.answer(|_| true, Err(error)),
         }
-        requests.answer(|_| true, answer);
     }
 }
 
@@ -157,27 +148,20 @@ struct Owner<'a> {
     common: &'a Common,
     env: &'a Env,
     file: File,
-    requests: &'a mut Requests,
     preparer: Preparer,
     committer: Committer,
     /// Nothing keeps the file active any more: the next epoch should put it to rest.
     deserted: bool,
-    /// See [`Progress`]. This is of the last turn that appended, or had nothing to.
-    complete_to: Stamp,
 }
 
 impl Owner<'_> {
-    fn admit(&mut self) {
-        self.requests.admit(Some(self.committer.tip()).filter(|_| self.committer.is_finished()));
-    }
-
     async fn serve(&mut self) {
-        let (env, changed) = (self.env, self.requests.mailbox.changed.clone());
+        let (env, changed) = (self.env, self.committer.requests.mailbox.changed.clone());
         let (runtime, mut failures, mut damage) = (&env.runtime, 0, 0);
         loop {
-            self.admit();
-            let (idle, tip) = (self.requests.is_empty(), self.committer.tip());
-            if self.requests.outdate(tip) || (idle && tip.head.owner() != Some(env.me)) {
+            self.committer.admit();
+            let (idle, tip) = (self.committer.requests.is_empty(), &self.committer.tip);
+            if self.committer.requests.outdate(tip) || (idle && tip.head.owner() != Some(env.me)) {
                 return;
             }
             let chores = !self.committer.is_finished() || self.deserted || runtime.is_leaving();
@@ -185,7 +169,7 @@ impl Owner<'_> {
                 changed.wait().await;
                 continue;
             }
-            if !chores && !self.requests.are_urgent() && self.pace().await {
+            if !chores && !self.committer.requests.are_urgent() && self.pace().await {
                 continue;
             }
 
@@ -194,41 +178,37 @@ impl Owner<'_> {
             let outcome = Box::pin(self.take_turn()).await;
             drop(turn);
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
-            damage = if matches!(&outcome, Err(Halt::Failed(it)) if it.is_damage()) {
-                damage + 1
-            } else {
-                0
-            };
+            let damaged = matches!(&outcome, Err(Halt::Failed(error)) if error.is_damage());
+            damage = if damaged { damage + 1 } else { 0 };
             if matches!(&outcome, Err(Halt::Retry(error)) if error.is_no_space()) {
                 self.preparer.note_room(false);
             }
-            let head = self.committer.tip().head;
+            let head = self.committer.tip.head;
             let failed = matches!(outcome, Err(Halt::Retry(_) | Halt::Failed(_)));
             let deposed = failed && matches!(self.committer.verify().await, Err(Halt::Deposed));
             match if deposed { Err(Halt::Deposed) } else { outcome } {
                 Ok(()) => {}
                 Err(Halt::Deposed) => {
-                    return Box::pin(restore(env, &self.committer))
-                        .await
-                        .unwrap_or_else(|it| env.report.error(&it));
+                    let restored = Box::pin(restore(env, &self.committer)).await;
+                    return restored.unwrap_or_else(|error| env.report.error(&error));
                 }
                 Err(Halt::Retry(_)) if failures <= QUIET_RETRIES => {
                     runtime.sleep(backoff(failures) / 4).await
                 }
                 Err(Halt::Failed(error)) if damage > DAMAGE_TRIES => {
                     let given_up = Box::pin(give_up(env, self.file.key, head, &error)).await;
-                    return given_up.unwrap_or_else(|error| self.requests.fail(&error));
+                    return given_up.unwrap_or_else(|error| self.committer.requests.fail(&error));
                 }
                 Err(_) if damage > 0 => runtime.sleep(DAMAGE_PAUSE).await,
                 Err(Halt::Failed(error) | Halt::Retry(error)) => {
                     if Box::pin(self.drop_if_removed()).await {
                         return;
                     }
-                    self.requests.fail(&error);
+                    self.committer.requests.fail(&error);
                     if runtime.is_leaving() {
                         return;
                     }
-                    if self.requests.mailbox.is_empty() {
+                    if self.committer.requests.mailbox.is_empty() {
                         runtime.wait_until(runtime.now() + backoff(failures), &changed).await;
                     }
                 }
@@ -241,10 +221,10 @@ impl Owner<'_> {
         let Env { runtime, settings, .. } = self.env;
         let slot = self.common.next_background.get().max(runtime.now());
         self.common.next_background.with(|next| *next = slot + BACKGROUND_GAP);
-        let due = slot.max(self.requests.last_cut + settings.interval / 2);
-        while runtime.wait_until(due, &self.requests.mailbox.changed).await {
-            self.admit();
-            if self.requests.are_urgent() || runtime.is_leaving() {
+        let due = slot.max(self.committer.requests.last_cut + settings.interval / 2);
+        while self.committer.requests.wait_until(due).await {
+            self.committer.admit();
+            if self.committer.requests.are_urgent() || runtime.is_leaving() {
                 return true;
             }
         }
@@ -253,58 +233,51 @@ impl Owner<'_> {
 
     async fn take_turn(&mut self) -> Result<(), Halt> {
         if !self.committer.is_finished() {
-            match self.committer.conclude(Progress::default(), self.requests).await {
+            match self.committer.conclude(Progress::default()).await {
                 Err(Halt::Failed(error)) if !error.is_damage() && self.can_truncate_instead() => {}
                 finished => return finished,
             }
         }
-        let edit = self
-            .requests
-            .next_edit(self.file)
-            .map(|query| (query.from, query.edit(), query.job.clone()));
         let mut proposed = self.committer.propose();
-        if let Some((_, Some(id), _)) = edit
-            && proposed.state.edits.contains(&id)
-        {
-            return self.committer.confirm(proposed.progress, self.requests).await;
+        let query = self.committer.requests.next_edit(self.file);
+        let edit = query.and_then(|query| Some((query.from, query.edit()?, query.job.clone())));
+        if edit.as_ref().is_some_and(|(_, id, _)| proposed.state.edits.contains(id)) {
+            return self.committer.confirm(proposed.progress).await;
         }
         self.inspect(&mut proposed).await?;
         let Some((asker, id, job)) = edit else { return self.merge(proposed).await };
-        let its = |query: &Query| query.edit() == id;
-        let staged = match job {
-            Job::Edit { id, .. } if proposed.state.pin.is_some() => {
-                let parts = (&self.preparer, &mut self.committer, &mut *self.requests);
-                let staged =
-                    edits::stage((self.env, &self.common.found), parts, proposed, (asker, id));
-                staged.await?.inspect(|staged| self.deserted = !staged.proposed.attended)
+        // With no pin the file has no member, and only the rank that wants an edit can pin it.
+        let staged = match (job, proposed.state.pin) {
+            (Job::Round(_, parts), Some(_)) => self
+                .preparer
+                .round(proposed, id, &parts)
+                .await
+                .map_err(|it| Ok(Answer::Refused(it))),
+            (Job::Round(..), None) => Err(Ok(Answer::Gone)),
+            (_, Some(_)) => {
+                let (around, halves) =
+                    ((self.env, &self.common.found), (&self.preparer, &mut self.committer));
+                let staged = edits::stage(around, halves, proposed, (asker, id)).await?;
+                staged.inspect(|staged| self.deserted = !staged.proposed.attended)
             }
-            Job::Round(id, parts) if proposed.state.pin.is_some() => {
-                let staged = self.preparer.round(proposed, (id, &parts), self.complete_to).await;
-                let refusal = |(task, cause)| {
-                    Error::new(Errno::AGAIN, format!("missing task {task}, since {cause}"))
-                };
-                staged
-                    .map_err(|lost| self.requests.answer(its, Ok(Answer::Refused(refusal(lost)))))
-                    .ok()
-            }
-            // With no pin the file has no member, and only the rank that wants an edit can pin it.
-            job => {
-                let answer = if let Job::Round(..) = job { Answer::Gone } else { Answer::NotOwner };
-                self.requests.answer(its, Ok(answer));
-                None
-            }
+            (_, None) => Err(Ok(Answer::NotOwner)),
         };
-        let Some(staged) = staged else { return Ok(()) };
+        let staged = staged
+            .map_err(|answer| self.committer.requests.answer(|it| it.edit() == Some(id), answer));
+        let Ok(staged) = staged else { return Ok(()) };
         let progress = staged.proposed.progress;
-        self.committer.decide(staged, self.requests).await?;
-        self.committer.conclude(progress, self.requests).await
+        self.committer.decide(staged).await?;
+        self.committer.conclude(progress).await
     }
 
     /// Whether a waiting truncation makes the head's unfinished append pointless. On a full backing
     /// that is the only way forward.
     fn can_truncate_instead(&self) -> bool {
-        let Frame { work, state, .. } = &self.committer.tip().frame;
-        match (self.requests.next_edit(self.file).map(|query| &query.job), work.appended()) {
+        let Frame { work, state, .. } = &self.committer.tip.frame;
+        match (
+            self.committer.requests.next_edit(self.file).map(|query| &query.job),
+            work.appended(),
+        ) {
             (Some(Job::Edit { id, truncates_to: Some(len) }), Some([first, ..])) => {
                 self.committer.is_durable() && !state.edits.contains(id) && *len <= first.offset
             }
@@ -314,47 +287,47 @@ impl Owner<'_> {
 
     /// Appends what the members have. Under a backlog, each epoch is prepared while the last is written.
     async fn merge(&mut self, proposed: Proposed) -> Result<(), Halt> {
-        if self.env.runtime.is_leaving() && self.requests.is_empty() {
+        if self.env.runtime.is_leaving() && self.committer.requests.is_empty() {
             return self.rest(proposed).await;
         }
         // With no pin there can be no member. A rank that wants to join will pin the file itself.
         if proposed.state.pin.is_none() {
-            let joins = |it: &Query| matches!(it.job, Job::Ask(Ask::Join(stream)) if stream.rank == it.from);
-            self.requests.answer(joins, Ok(Answer::NotOwner));
+            let joins = |it: &Query| matches!(it.asks(), Some(Ask::Join(s)) if s.rank == it.from);
+            self.committer.requests.answer(joins, Ok(Answer::NotOwner));
         }
         // A rank that has been away must not seal held lines for a request that is long over.
-        if self.requests.iter().any(|it| matches!(it.job, Job::Ask(Ask::Barrier(Purpose::Edit)))) {
+        if self.committer.requests.iter().any(|it| it.asks() == Some(Ask::Barrier(Purpose::Edit))) {
             self.committer.verify().await?;
         }
-        let mut staged = self.preparer.append(proposed, self.requests.begin_cut(self.file)).await?;
-        self.complete_to = staged.proposed.progress.complete_to;
+        let wishes = self.committer.requests.begin_cut(self.file);
+        let mut staged = self.preparer.append(proposed, wishes).await?;
         if staged.builders.is_empty() {
             if !staged.proposed.attended {
                 return self.rest(staged.proposed).await;
             }
-            if !self.committer.is_worth_deciding(&staged.proposed, self.requests) {
-                return self.committer.confirm(staged.proposed.progress, self.requests).await;
+            if !self.committer.is_worth_deciding(&staged.proposed) {
+                return self.committer.confirm(staged.proposed.progress).await;
             }
         }
         for count in 1.. {
             let Proposed { progress, partial, attended, .. } = staged.proposed;
             let appends = !staged.builders.is_empty();
-            (self.deserted, self.complete_to) = (!attended, progress.complete_to);
-            self.committer.decide(staged, self.requests).await?;
+            self.deserted = !attended;
+            self.committer.decide(staged).await?;
             if appends {
                 self.preparer.note_room(true);
             }
-            self.admit();
-            let busy =
-                partial && count < MAX_PIPELINED && self.requests.next_edit(self.file).is_none();
+            self.committer.admit();
+            let busy = partial
+                && count < MAX_PIPELINED
+                && self.committer.requests.next_edit(self.file).is_none();
             let next = OptionFuture::from(busy.then(|| {
                 // It supposes that the head's writers all confirm.
-                let mut next = Proposed::after(&self.committer.tip().frame.state, &[]);
+                let mut next = Proposed::after(&self.committer.tip.frame.state, &[]);
                 next.progress.removed = progress.removed;
-                self.preparer.append(next, self.requests.begin_cut(self.file))
+                self.preparer.append(next, self.committer.requests.begin_cut(self.file))
             }));
-            let (finished, next) =
-                join(self.committer.conclude(progress, self.requests), next).await;
+            let (finished, next) = join(self.committer.conclude(progress), next).await;
             let Some(Ok(next)) = next else { return finished };
             if finished.is_err() || !self.still_fits(&next).await {
                 next.withdraw(self.env);
@@ -366,14 +339,14 @@ impl Owner<'_> {
     }
 
     async fn rest(&mut self, proposed: Proposed) -> Result<(), Halt> {
-        let rested = self.committer.rest(proposed, self.requests).await;
+        let rested = self.committer.rest(proposed).await;
         self.deserted = rested.is_err();
         rested
     }
 
     /// Whether an epoch that was staged early can follow the head as it now is.
     async fn still_fits(&self, next: &Staged) -> bool {
-        let state = &self.committer.tip().frame.state;
+        let state = &self.committer.tip.frame.state;
         let follows =
             next.proposed.state.epoch == state.epoch.next() && next.proposed.work != Work::None;
         follows
@@ -389,12 +362,13 @@ impl Owner<'_> {
         if state.pin.is_none() {
             let moved =
                 |it: &Query| it.anchor.as_ref().is_some_and(|anchor| anchor.inode != state.inode);
-            self.requests.answer(
+            self.committer.requests.answer(
                 moved,
                 Err(Error::new(Errno::STALE, "the file has moved to a fresh inode")),
             );
         }
-        let anchor: Option<Anchor> = self.requests.iter().find_map(|query| query.anchor.clone());
+        let anchor: Option<Anchor> =
+            self.committer.requests.iter().find_map(|query| query.anchor.clone());
         let stat = match (state.pin, anchor) {
             (Some(_), anchor) => {
                 if let Some(anchor) = anchor.filter(|anchor| anchor.inode == state.inode) {
@@ -404,7 +378,7 @@ impl Owner<'_> {
             }
             (None, None) => return Ok(()),
             (None, Some(anchor)) if anchor.birth.contradicts(state.birth) => {
-                return Err(self.committer.remove(false, self.requests).await);
+                return Err(self.committer.remove(false).await);
             }
             (None, Some(anchor)) => {
                 let pin =
@@ -419,7 +393,7 @@ impl Owner<'_> {
                     Known::No(proof) => {
                         let needs_pin =
                             |query: &Query| query.file == file && query.anchor.is_some();
-                        self.requests.answer(needs_pin, Err(proof.nameless()));
+                        self.committer.requests.answer(needs_pin, Err(proof.nameless()));
                         proposed.progress.removed = true;
                         return Ok(());
                     }
@@ -428,7 +402,7 @@ impl Owner<'_> {
         };
         proposed.progress.removed = stat.links <= 1;
         // An unfinished epoch has left the size anywhere.
-        if !self.committer.tip().head.is_finished()
+        if !self.committer.tip.head.is_finished()
             || std::mem::replace(&mut state.len, stat.size) <= stat.size
         {
             return Ok(());
@@ -440,8 +414,8 @@ impl Owner<'_> {
         // The offsets that were cut off are about to be given to other bytes.
         proposed.work = self.committer.prepare_move(&mut proposed.state).await?;
         let moving = std::mem::replace(proposed, self.committer.propose());
-        self.committer.decide(moving.into(), self.requests).await?;
-        self.committer.conclude(Progress::default(), self.requests).await?;
+        self.committer.decide(moving.into()).await?;
+        self.committer.conclude(Progress::default()).await?;
         Err(Halt::Retry(Error::new(Errno::AGAIN, "the file keeps being truncated from outside")))
     }
 
@@ -449,20 +423,15 @@ impl Owner<'_> {
     /// space on a full backing.
     async fn drop_if_removed(&mut self) -> bool {
         let mut proposed = self.committer.propose();
-        if !MainFile::new(self.env, self.file)
-            .stat(&proposed.state)
-            .await
-            .is_ok_and(|it| it.links <= 1)
-        {
+        let stat = MainFile::new(self.env, self.file).stat(&proposed.state).await;
+        if !stat.is_ok_and(|stat| stat.links <= 1) {
             return false;
         }
         // This cut only looks, so it must fence nobody.
         proposed.state.unconfirmed.clear();
-        let inputs = self
-            .preparer
-            .cut(&mut proposed, self.requests.begin_cut(self.file), Terms::default())
-            .await;
+        let wishes = self.committer.requests.begin_cut(self.file);
+        let inputs = self.preparer.cut(&mut proposed, wishes, Terms::default()).await;
         inputs.iter().all(|input| input.summary.standing != Standing::Open)
-            && matches!(self.committer.remove(true, self.requests).await, Halt::Deposed)
+            && matches!(self.committer.remove(true).await, Halt::Deposed)
     }
 }

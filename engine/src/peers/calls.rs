@@ -216,7 +216,7 @@ impl Peers {
                 self.probe(to);
             }
             polls -= 1;
-            let writes = for_owner || matches!(request, Request::Write { .. });
+            let writes = for_owner || matches!(request, Request::Write(..));
             if let Some(key) = about.filter(|_| polls == 0 && writes && extensions.next().is_some())
             {
                 let time = BLOCK_TIME * Box::pin(self.blocks_being_written(key)).await.unwrap_or(0);

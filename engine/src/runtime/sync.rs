@@ -93,6 +93,13 @@ impl Budget {
     }
 }
 
+/// For one task at a time.
+impl Default for Semaphore {
+    fn default() -> Self {
+        Self::new(1)
+    }
+}
+
 impl Semaphore {
     pub fn new(total: u64) -> Self {
         Self(Shared::new(Budget { total, free: total, queue: VecDeque::new() }))

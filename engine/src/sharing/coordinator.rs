@@ -14,8 +14,8 @@ use crate::format::frame::EditId;
 use crate::member::Router;
 use crate::pointer::Pointer;
 use crate::runtime::{Shared, Signal};
-use crate::wire::rounds::{Call, Content, Offer, OfferState, Part, Verdict, Want};
-use crate::wire::{Ask, Job, Purpose, Request};
+use crate::wire::rounds::{Call, Content, Offer, OfferState, Part, Verdict, Want, lost_task};
+use crate::wire::{Ask, Job, Purpose, Reply, Request};
 use crate::{Error, File, RankId, Result};
 
 /// The blocks of a round, which one frame must list: 4 TiB of full ones.
@@ -59,7 +59,7 @@ impl Coordinator {
         wait: Duration,
         state: OfferState,
     ) -> Result<Verdict> {
-        let (Env { runtime, peers, .. }, id) = (&*self.router.env, (from, offer.number));
+        let (Env { runtime, .. }, id) = (&*self.router.env, (from, offer.number));
         while self.offers.with(|offers| offers.get(id).is_none()) {
             // A rank that was suspended sends again what it sent before it was bound.
             if state == OfferState::Bound
@@ -71,10 +71,8 @@ impl Coordinator {
                 return Err(Error::new(Errno::SHUTDOWN, "the coordinator is shutting down"));
             }
             if self.offers.with(|offers| offers.is_full()) {
-                return Ok(Verdict::Again(Error::new(
-                    Errno::BUSY,
-                    "the coordinator has too many offers",
-                )));
+                let busy = Error::new(Errno::BUSY, "the coordinator has too many offers");
+                return Ok(Verdict::Again(busy));
             }
             let find_rival = || self.offers.with(|offers| offers.rival(&offer));
             let Some((rival, refusal)) = find_rival() else {
@@ -86,7 +84,7 @@ impl Coordinator {
                 break;
             };
             // A task that was killed and started again must not be refused for its own ghost.
-            if peers.call(rival.0, Request::Round(Call::Stands(rival.1))).await.is_err() {
+            if self.stands(rival, None).await.is_err() {
                 self.withdraw(rival);
             } else if find_rival().is_some_and(|(still, _)| still == rival) {
                 return Ok(Verdict::Failed(refusal));
@@ -108,15 +106,22 @@ impl Coordinator {
         }))
     }
 
+    async fn stands(&self, (rank, offer): OfferId, round: Option<u64>) -> Result<Reply> {
+        self.router.env.peers.call(rank, Request::Round(Call::Stands { offer, round })).await
+    }
+
+    /// A coordinator that has no task of its own is not needed for the round.
+    fn is_dispensable(&self, round: &Round) -> bool {
+        round.iter().all(|((rank, _), _)| *rank != self.router.env.me)
+    }
+
     async fn conclude(self: Rc<Self>, round: Vec<(OfferId, Content)>) {
-        let env = &self.router.env;
-        // A coordinator that has no task of its own is not needed for the round.
-        let dispensable = round.iter().all(|((rank, _), _)| *rank != env.me);
+        let (env, dispensable) = (&self.router.env, self.is_dispensable(&round));
         let ranges = match round[0].1 {
             Content::Write { file, .. } => {
                 self.write(file, &round).await.map(|()| vec![(0, 0); round.len()])
             }
-            Content::Read { pointer, .. } => self.deal(pointer, &round, dispensable).await,
+            Content::Read { pointer, .. } => self.deal(pointer, &round).await,
         };
         for (task, (id, _)) in round.into_iter().enumerate() {
             let verdict = match &ranges {
@@ -149,25 +154,16 @@ impl Coordinator {
     }
 
     /// Gives each task's range.
-    async fn deal(
-        &self,
-        pointer: Pointer,
-        round: &Round,
-        dispensable: bool,
-    ) -> Result<Vec<(u64, u64)>> {
-        let Env { disk, peers, runtime, .. } = &*self.router.env;
+    async fn deal(&self, pointer: Pointer, round: &Round) -> Result<Vec<(u64, u64)>> {
+        let Env { disk, runtime, .. } = &*self.router.env;
         // Until the offers are bound, another coordinator can do what a sick one cannot.
-        if dispensable {
+        if self.is_dispensable(round) {
             pointer.era(disk).await?;
         }
-        let id = runtime.random();
-        let promise = |&((rank, offer), _): &(OfferId, _)| {
-            peers.call(rank, Request::Round(Call::Promise { offer, round: id }))
-        };
-        for (task, promised) in join_all(round.iter().map(promise)).await.into_iter().enumerate() {
-            promised.map_err(|cause| {
-                Error::new(Errno::AGAIN, format!("missing task {task}, since {cause}"))
-            })?;
+        let id = Some(runtime.random());
+        let promises = join_all(round.iter().map(|(offer, _)| self.stands(*offer, id))).await;
+        for (task, promised) in promises.into_iter().enumerate() {
+            promised.map_err(|cause| lost_task(task, &cause))?;
         }
         let wishes = round.iter().map(|(_, content)| match *content {
             Content::Read { want, len, .. } => (want, len),
@@ -180,10 +176,8 @@ impl Coordinator {
         let total = wants.iter().fold(0, |total: u64, want| total.saturating_add(want.bytes));
         let end = async |start: u64, era| {
             if wants.iter().any(|want| want.era != era) {
-                return Err(Error::new(
-                    Errno::STALE,
-                    "the file was truncated or removed while the round waited",
-                ));
+                let message = "the file was truncated or removed while the round waited";
+                return Err(Error::new(Errno::STALE, message));
             }
             Ok(start.saturating_add(total).min(len).max(start))
         };

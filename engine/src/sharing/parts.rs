@@ -50,7 +50,7 @@ struct Table {
     closed: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Part {
     /// With offsets from the start of the part.
     blocks: Vec<(Block, Rc<Extent>)>,
@@ -88,13 +88,8 @@ impl Parts {
                     let member = self.router.members.get(key, stream).ok_or_else(removed)?;
                     // The coordinator's barrier would go on without this rank's records, if it missed the cut.
                     tend::sync(&self.router, &member).await?;
-                    self.offer(
-                        &part,
-                        seat,
-                        Content::Write { file: member.file(), len, blocks },
-                        timeout,
-                    )
-                    .await
+                    let content = Content::Write { file: member.file(), len, blocks };
+                    self.offer(&part, seat, content, timeout).await
                 };
                 writing.await
             }
@@ -103,9 +98,7 @@ impl Parts {
                     .await
             }
             PartStep::Cancel => {
-                self.table
-                    .with(|table| table.parts.get(&id).cloned())
-                    .inspect(|part| self.cancel(part));
+                self.table.with(|table| table.parts.get(&id).map(|part| self.cancel(part)));
                 Ok(Outcome::Done)
             }
         };
@@ -145,19 +138,15 @@ impl Parts {
 
     fn cancel(&self, part: &Shared<Part>) {
         part.with(|part| part.cancelled = true);
-        if let Some((coordinator, number)) =
-            part.with(|part| part.offer.filter(|_| part.bound.is_none()))
-        {
+        if let (Some((coordinator, number)), None) = part.with(|part| (part.offer, part.bound)) {
             self.router.env.peers.tell(coordinator, Request::Round(Call::Leave(number)));
         }
     }
 
     pub fn close(&self) {
         self.table.with(|table| table.closed = true);
-        self.table
-            .with(|table| std::mem::take(&mut table.parts))
-            .values()
-            .for_each(|part| self.cancel(part));
+        let parts = self.table.with(|table| std::mem::take(&mut table.parts));
+        parts.values().for_each(|part| self.cancel(part));
     }
 
     /// Fails unless an offer stands. It is bound once: only a repeat of the same request succeeds again.
@@ -176,31 +165,25 @@ impl Parts {
     }
 
     /// Makes this rank a builder of the epoch, with the part as its share.
-    pub fn build(&self, offer: u64, placing: Placing, offset: u64, time: i64) -> Result<Reply> {
+    pub fn build(&self, placing: Placing) -> Result<Reply> {
         let Env { me, stage, journal, .. } = &*self.router.env;
-        Ok(self.bind(offer, Some(Bound::Placed(placing)))?.with(|part| {
-            if part.len == 0 {
-                return Reply::Built { ticket: None, shares: vec![Share::default()] };
-            }
-            let reserved = stage.reserve(placing.file, placing.epoch, placing.epoch);
-            part.blocks.iter().for_each(|(_, extent)| reserved.keep(extent));
-            let blocks: Vec<_> = part
-                .blocks
-                .iter()
-                .map(|(it, _)| Block { offset: offset + it.offset, ..*it })
-                .collect();
-            reserved.set_share(blocks.clone(), Vec::new());
-            let mut batch = BatchBuilder::new(placing.epoch, offset);
-            batch.push(0, time, part.len, part.crc.clone().finalize());
-            let origin = Origin { rank: *me, host: journal.host().name };
-            let batch = batch
-                .finish(vec![origin], vec![Author { origin: 0, writer: part.writer, late: false }]);
-            let rows = Some(Rows::Inline(Entry::Batch(batch).encode().into()));
-            Reply::Built {
-                ticket: Some(reserved.ticket),
-                shares: vec![Share { blocks, rows, ..Share::default() }],
-            }
-        }))
+        let Placing { file, epoch, offer, offset, wall_time, .. } = placing;
+        let Part { blocks, len, crc, writer, .. } =
+            self.bind(offer, Some(Bound::Placed(placing)))?.get();
+        if len == 0 {
+            return Ok(Reply::Built { ticket: None, shares: vec![Share::default()] });
+        }
+        let reserved = stage.reserve(file, epoch, epoch);
+        blocks.iter().for_each(|(_, extent)| reserved.keep(extent));
+        let place = |(block, _): &(Block, _)| Block { offset: offset + block.offset, ..*block };
+        let mut share = Share { blocks: blocks.iter().map(place).collect(), ..Share::default() };
+        reserved.set_share(share.blocks.clone(), Vec::new());
+        let mut batch = BatchBuilder::new(epoch, offset);
+        batch.push(0, wall_time, len, crc.finalize());
+        let origins = vec![Origin { rank: *me, host: journal.host().name }];
+        let batch = batch.finish(origins, vec![Author { origin: 0, writer, late: false }]);
+        share.rows = Some(Rows::Inline(Entry::Batch(batch).encode().into()));
+        Ok(Reply::Built { ticket: Some(reserved.ticket), shares: vec![share] })
     }
 
     async fn offer(
@@ -263,10 +246,8 @@ impl Parts {
                 left if left <= wait => (OfferState::Last, left),
                 _ => (OfferState::Waiting, wait),
             };
-            match peers
-                .call(to, Request::Round(Call::Offer { offer: offer.clone(), wait: most, state }))
-                .await
-            {
+            let call = Call::Offer { offer: offer.clone(), wait: most, state };
+            match peers.call(to, Request::Round(call)).await {
                 Ok(Reply::Verdict(Verdict::Pending)) => {}
                 Ok(Reply::Verdict(verdict)) => return verdict,
                 // A stalled coordinator is on the fabric, and its rank may be needed for the round.
@@ -310,7 +291,7 @@ impl Parts {
     /// Takes the file over if it has no owner within reach.
     async fn find_owner(&self, file: File) -> Result<RankId> {
         let Env { peers, disk, .. } = &*self.router.env;
-        let head = async || disk.store().head(file.key, file.id).await?.found().ok_or_else(removed);
+        let head = async || disk.store().head(file).await?.found().ok_or_else(removed);
         let first = head().await?;
         if let Some(owner) = first.owner().filter(|owner| peers.is_fit(*owner)) {
             return Ok(owner);
@@ -320,32 +301,26 @@ impl Parts {
     }
 
     /// Once the file is past the epoch, its frame says whether the round was in it.
-    async fn has_landed(
-        &self,
-        Placing { file, epoch, id, previous }: Placing,
-        due: Stamp,
-    ) -> Result<bool> {
+    async fn has_landed(&self, placing: Placing, due: Stamp) -> Result<bool> {
+        let Placing { file, epoch, id, previous, .. } = placing;
         let (runtime, store) = (&self.router.env.runtime, self.router.env.disk.store());
         let edits = async || {
             if !self.router.ask(file, Ask::Settle(epoch)).await? {
                 return Ok(None);
             }
-            let Known::Yes(head) = store.head(file.key, file.id).await? else { return Ok(None) };
+            let Known::Yes(head) = store.head(file).await? else { return Ok(None) };
             Ok::<_, Error>(Some(store.read_frame(file.key, head).await?.state.edits))
         };
         let mut tries = 0;
         let edits = loop {
-            match edits().await {
+            let error = match edits().await {
                 Ok(edits) => break edits.ok_or_else(removed)?,
-                Err(error)
-                    if tries >= OUTCOME_TRIES && runtime.now() >= due || runtime.is_leaving() =>
-                {
-                    return Err(uncertain(format!(
-                        "the round may yet land, but has not so far: {error}"
-                    )));
-                }
-                Err(_) => runtime.jitter(backoff(tries)).await,
+                Err(error) => format!("the round may yet land, but has not so far: {error}"),
+            };
+            if tries >= OUTCOME_TRIES && runtime.now() >= due || runtime.is_leaving() {
+                return Err(uncertain(error));
             }
+            runtime.jitter(backoff(tries)).await;
             tries += 1;
         };
         if !edits.contains(&id) && !remembers_all_after(&edits, previous) {

@@ -123,9 +123,7 @@ impl Stripes {
             });
             runtime.spawn(self.clone().tend(inode, edition.1));
         }
-        self.changed
-            .until(|| self.reading(inode, |reading| reading.readers.is_none()) != Some(true))
-            .await;
+        self.changed.until(|| self.reading(inode, |it| it.readers.is_none()) != Some(true)).await;
         let steady = self.reading(inode, |reading| {
             if reading.edition.0 != edition {
                 reading.edition = (edition, runtime.now() + tick);
@@ -136,10 +134,9 @@ impl Stripes {
         let stripe = self.stripe(&reading, (edition, number));
         let kept = |key| self.read.find(key).or(self.received.find(key));
         if number == 0 || kept((edition, number - 1)).is_some() {
-            let ahead = (number + 1..=number + READ_AHEAD).map(|next| (edition, next));
-            ahead
-                .filter(|key| stripe_len(*key) > 0)
-                .for_each(|key| drop(self.stripe(&reading, key)));
+            let ahead =
+                (number + 1..=number + READ_AHEAD).filter(|n| stripe_len((edition, *n)) > 0);
+            ahead.for_each(|next| drop(self.stripe(&reading, (edition, next))));
         }
         let _ = bytes.set(stripe.await?);
         Ok(Outcome::Done)
@@ -148,23 +145,18 @@ impl Stripes {
     fn stripe(self: &Rc<Self>, reading: &Reading, key @ (edition, number): Key) -> Stripe {
         // The highest score wins, so a rank that comes or goes changes only its own share.
         let score = |rank: &&RankId| fastrand::Rng::with_seed(rank.0 as u64 ^ number).u64(..);
-        let reachable = reading
-            .readers
-            .iter()
-            .flat_map(|ranks| &ranks[..])
-            .filter(|it| self.env.peers.is_fit(**it));
+        let readers = reading.readers.as_deref().unwrap_or_default().iter();
+        let reachable = readers.filter(|rank| self.env.peers.is_fit(**rank));
         let peer = reachable.max_by_key(score).copied().filter(|rank| *rank != self.env.me);
         let (stripes, anchor) = (self.clone(), reading.anchor.clone());
         match (self.read.find(key).or(self.received.find(key)), peer) {
             (Some(stripe), _) => stripe,
             (None, None) => self.own_stripe(anchor, key),
             (None, Some(peer)) => self.received.find_or_fill(&self.env, key, async move {
-                match stripes.env.peers.call(peer, Request::Stripe { edition, number }).await {
+                match stripes.env.peers.call(peer, Request::Stripe(edition, number)).await {
                     Ok(Reply::Bytes(bytes)) if bytes.len() == stripe_len(key) => {
-                        stripes
-                            .env
-                            .report
-                            .with(|it| it.counters.stripe_received_bytes += bytes.len() as u64);
+                        let (report, len) = (&stripes.env.report, bytes.len() as u64);
+                        report.with(|status| status.counters.stripe_received_bytes += len);
                         Ok(bytes)
                     }
                     _ => stripes.own_stripe(anchor, key).await,

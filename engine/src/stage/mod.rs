@@ -49,6 +49,7 @@ pub struct Filling {
     bytes: Bytes,
 }
 
+#[derive(Default)]
 struct Reservation {
     epoch: Epoch,
     /// It ends when this epoch is finished: its own for data, the next for a frame.
@@ -72,6 +73,11 @@ pub struct Reserved {
 }
 
 impl Reserved {
+    /// As [`Stage::allocate`], of room that is kept until the reservation ends.
+    pub async fn allocate(&self, zone: Zone, offset: u64, bytes: Bytes) -> Result<Filling> {
+        self.stage.allocate(zone, offset, bytes).await.inspect(|filling| self.keep(&filling.extent))
+    }
+
     pub fn keep(&self, extent: &Rc<Extent>) {
         self.stage.with(self.ticket, |it| it.extents.push(extent.clone()));
     }
@@ -104,8 +110,7 @@ impl Stage {
 
     pub async fn create(&self) -> Result<()> {
         let (name, store) = (Name::stage(self.me), self.disk.store());
-        let extents = vec![(0, vec![0; RESERVE as usize].into())];
-        match store.run(Op::Write { name: name.clone(), create: true, extents }).await {
+        match store.run(Op::create(name.clone(), 0, vec![0; RESERVE as usize])).await {
             Err(error) if !error.is_no_space() => Err(error),
             Err(_) if store.stat(&name).await?.found().is_none() => Ok(()),
             _ => store.run(Op::SyncName(name)).await,
@@ -126,6 +131,9 @@ impl Stage {
     /// Keeps the extents until the write returns. Their reservations may end meanwhile, and a slow write
     /// must not land on another epoch's bytes.
     pub async fn fill(&self, fillings: &[Filling]) -> Result<()> {
+        if fillings.is_empty() {
+            return Ok(());
+        }
         let (store, name, started) = (self.disk.store(), Name::stage(self.me), self.runtime.now());
         let extents = || fillings.iter().map(|it| (it.extent.at(), it.bytes.clone())).collect();
         let write = |create| Op::Write { name: name.clone(), create, extents: extents() };
@@ -143,14 +151,8 @@ impl Stage {
 
     /// A small synced write, whose time shows this rank's pace whether or not it succeeds.
     pub async fn probe(&self) {
-        if let Ok(Filling { extent, bytes, .. }) =
-            self.allocate(Zone::Reserve, 0, vec![0].into()).await
-        {
-            let extents = vec![(extent.at(), bytes)];
-            let _ = self
-                .disk
-                .run(Op::Write { name: Name::stage(self.me), create: false, extents })
-                .await;
+        if let Ok(room) = self.allocate(Zone::Reserve, 0, Bytes::new()).await {
+            let _ = self.disk.run(Op::write(Name::stage(self.me), room.extent.at(), vec![0])).await;
         }
     }
 
@@ -175,11 +177,10 @@ impl Stage {
         bytes.ok_or_else(|| Error::damaged(format!("{name} fails its checksum")))
     }
 
-    /// An entry's offset is decided with it, so writing it twice, or late, does no harm.
-    pub async fn write_entry(&self, file: File, head: Head, entry: Block) -> Result<()> {
-        let extents = vec![(entry.offset, self.read(&entry).await?)];
+    /// Writes an index entry. Its offset is decided with it, so writing it twice, or late, does no harm.
+    pub async fn index(&self, file: File, head: Head, entry: Block) -> Result<()> {
         let name = Name::item(file.key, Item::Head(head));
-        self.disk.run(Op::Write { name, create: false, extents }).await
+        self.disk.run(Op::write(name, entry.offset, self.read(&entry).await?)).await
     }
 
     /// Gives the log's unused tail back to the backing.
@@ -202,21 +203,8 @@ impl Stage {
 
     pub fn reserve(self: &Rc<Self>, file: File, epoch: Epoch, until: Epoch) -> Reserved {
         let ticket = Ticket { file, serial: self.runtime.serial() };
-        let (extents, share, deferred, fenced, released, writing) = Default::default();
-        let (since, turn, attended) = (self.runtime.now(), Semaphore::new(1), true);
-        let reservation = Reservation {
-            epoch,
-            until,
-            since,
-            extents,
-            share,
-            deferred,
-            turn,
-            attended,
-            fenced,
-            released,
-            writing,
-        };
+        let (since, attended) = (self.runtime.now(), true);
+        let reservation = Reservation { epoch, until, since, attended, ..Default::default() };
         self.reservations.with(|table| table.insert(ticket, reservation));
         self.reserved.raise();
         Reserved { ticket, stage: self.clone() }

@@ -122,6 +122,14 @@ pub enum Output {
 }
 
 impl Op {
+    pub fn write(name: Name, offset: u64, bytes: impl Into<Bytes>) -> Self {
+        Self::Write { name, create: false, extents: vec![(offset, bytes.into())] }
+    }
+
+    pub fn create(name: Name, offset: u64, bytes: impl Into<Bytes>) -> Self {
+        Self::Write { name, create: true, extents: vec![(offset, bytes.into())] }
+    }
+
     /// How many bytes it reads or writes.
     pub fn size(&self) -> u64 {
         match self {

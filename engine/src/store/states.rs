@@ -8,7 +8,7 @@ use crate::format::frame::{Frame, State, Work};
 use crate::format::index::Entry;
 use crate::format::layout::{FILES, LOST, Name};
 use crate::format::listing::{Head, Item, Listing, Phase};
-use crate::{Error, FileId, FileKey, Result};
+use crate::{Error, File, FileKey, Result};
 
 /// Most frames fit in one read of this size.
 const FIRST_READ: usize = 4096;
@@ -80,29 +80,29 @@ impl<D: Disk> Store<'_, D> {
     }
 
     /// `No` if the file's state has been removed, even if another file has its key by now.
-    pub async fn head(&self, key: FileKey, id: FileId) -> Result<Known<Head>> {
+    pub async fn head(&self, File { key, id }: File) -> Result<Known<Head>> {
         let head = self.proven(key).await?.head().filter(|head| head.id == id);
         Ok(head.map_or(Known::No(Proof(())), Known::Yes))
     }
 
     /// The state of the file that has this inode number.
-    pub async fn locate(&self, inode: u64) -> Result<Known<(FileKey, Head)>> {
+    pub async fn locate(&self, inode: u64) -> Result<Known<(File, Head)>> {
         let found = self.clear_if_dead(self.proven(FileKey(inode)).await?).await?;
         Ok(found.map_or(Known::No(Proof(())), Known::Yes))
     }
 
     /// The same, for a caller that will place a state if it finds none. That fails if there is one.
-    pub async fn locate_to_place(&self, inode: u64) -> Result<Option<(FileKey, Head)>> {
+    pub async fn locate_to_place(&self, inode: u64) -> Result<Option<(File, Head)>> {
         self.clear_if_dead(self.glance(FileKey(inode)).await?).await
     }
 
     /// Gives the head that a listing leads to, or else clears the remains that it shows.
-    async fn clear_if_dead(&self, listing: Listing) -> Result<Option<(FileKey, Head)>> {
+    async fn clear_if_dead(&self, listing: Listing) -> Result<Option<(File, Head)>> {
         let listing = self.follow(listing).await?;
         if listing.head().is_none() && !listing.is_empty() {
             self.clear(&listing).await?;
         }
-        Ok(listing.head().map(|head| (listing.key, head)))
+        Ok(listing.file().zip(listing.head()))
     }
 
     /// Removes the listed entries, whose names no later state will use, and the directory if it is empty.

@@ -87,26 +87,15 @@ pub enum Request {
 
     /// From an owner to a builder: stage shares.
     Build(Box<Order>),
-    /// Write those that lie before `len`, which is where the decided epoch ends.
-    Write {
-        ticket: Ticket,
-        pin: Pin,
-        len: u64,
-    },
+    /// Write those that lie before this offset, which is where the decided epoch ends.
+    Write(Ticket, Pin, u64),
     WriteEntry(File, Head, Block),
     Discard(Ticket),
 
-    /// From a builder to the holder of a stream. The bytes come too, if there are at most `most`.
-    Fetch {
-        key: FileKey,
-        window: Window,
-        most: u64,
-    },
-    Read {
-        stream: StreamId,
-        from: u64,
-        len: u32,
-    },
+    /// From a builder to the holder of a stream. The bytes come too, if there are at most so many.
+    Fetch(FileKey, Window, u64),
+    /// Bytes from a position, and how many.
+    Read(StreamId, u64, u64),
 
     /// From an owner to the rank that wants an edit: may this epoch make it?
     Bind(Binding),
@@ -114,11 +103,8 @@ pub enum Request {
     Made(File, EditId),
 
     Round(rounds::Call),
-    /// From a collective reader to the rank that reads the stripe for all.
-    Stripe {
-        edition: Edition,
-        number: u64,
-    },
+    /// From a collective reader to the rank that reads the stripe of this number for all.
+    Stripe(Edition, u64),
 }
 
 impl Request {
@@ -128,16 +114,16 @@ impl Request {
             Self::Job(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
             Self::Gone { file, .. } | Self::Made(file, _) | Self::Cut(Cut { file, .. }) => file.key,
             Self::Notice(notice) | Self::Unwritten(notice) => notice.file.key,
-            Self::Write { ticket, .. } | Self::Discard(ticket) => ticket.file.key,
-            Self::Build(order) => match **order {
-                Order::ByTime(ByTime { file, .. })
-                | Order::Part { placing: Placing { file, .. }, .. } => file.key,
+            Self::Write(ticket, ..) | Self::Discard(ticket) => ticket.file.key,
+            Self::Build(order) => match &**order {
+                Order::ByTime(order) => order.file.key,
+                Order::Part(order) => order.file.key,
             },
             Self::Bind(binding) => binding.file.key,
-            Self::Fetch { key, .. } => *key,
+            Self::Fetch(key, ..) => *key,
             Self::Relay { legs, .. } => return legs.first()?.request.file(),
-            Self::Stripe { edition, .. } => FileKey(edition.inode),
-            Self::Ping | Self::Read { .. } | Self::Round(_) => return None,
+            Self::Stripe(edition, _) => FileKey(edition.inode),
+            Self::Ping | Self::Read(..) | Self::Round(_) => return None,
         })
     }
 
@@ -167,7 +153,7 @@ pub enum Reply {
         streams: Vec<Summary>,
         quiet: bool,
     },
-    /// A share for each range of the order. There is no ticket if they are all empty.
+    /// A share for each range of the order. An empty part has no ticket.
     Built {
         ticket: Option<Ticket>,
         shares: Vec<Share>,
@@ -318,13 +304,7 @@ pub struct Notice {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     ByTime(ByTime),
-    /// Bind this offer, and make its part a share at `offset`, with this wall time.
-    Part {
-        offer: u64,
-        placing: Placing,
-        offset: u64,
-        time: i64,
-    },
+    Part(Placing),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::format::frame::EditId;
@@ -30,10 +31,9 @@ pub enum Call {
     Offer { offer: Offer, wait: Duration, state: OfferState },
     /// To a coordinator: forget this offer.
     Leave(u64),
-    /// From a coordinator: fails unless this offer still stands.
-    Stands(u64),
-    /// From the coordinator of a read, before it moves the pointer: bind this offer.
-    Promise { offer: u64, round: u64 },
+    /// From a coordinator: fails unless the offer still stands. Before it moves the pointer for a read, it
+    /// binds the offer to a `round`.
+    Stands { offer: u64, round: Option<u64> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub struct Part {
     pub len: u64,
 }
 
-/// An epoch that may come to hold a round.
+/// Binds an offer to an epoch that may come to hold its round, and makes its part a share there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placing {
     pub file: File,
@@ -75,6 +75,9 @@ pub struct Placing {
     pub id: EditId,
     /// The file's latest edit before it. While a frame remembers that one, it would remember this too.
     pub previous: Option<EditId>,
+    pub offer: u64,
+    pub offset: u64,
+    pub wall_time: i64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -90,4 +93,9 @@ pub enum Verdict {
     Failed(Error),
     /// The coordinator does not know, or cannot be asked.
     Lost,
+}
+
+/// A task's offer could not be bound, so the others must offer again.
+pub fn lost_task(task: usize, cause: &Error) -> Error {
+    Error::new(Errno::AGAIN, format!("missing task {task}, since {cause}"))
 }

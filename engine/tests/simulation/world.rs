@@ -326,7 +326,6 @@ impl World {
                     let caller = self.daemons[daemon].commands.remove(&number);
                     let _ = caller.expect("a command finishes once").send(result);
                 }
-                Action::Membership { .. } => {}
             }
         }
         if let Some(delay) = rank.poll_timeout().map(|due| (due.0 - now.0).max(0))

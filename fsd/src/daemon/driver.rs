@@ -8,7 +8,7 @@ use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, Output, random_bytes};
 use plaitfs_engine::journal::Journal;
 use plaitfs_engine::protocol::{Action, Command, Event, Outcome, Rank, Status};
-use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
+use plaitfs_engine::{Error, RankId, Result, Stamp};
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
@@ -21,7 +21,6 @@ enum Input {
     Performed(u64, Result<Output>),
     Journal,
     Status(oneshot::Sender<Status>),
-    Memberships(oneshot::Sender<HashMap<FileKey, bool>>),
 }
 
 /// The way to a running protocol, from any thread. Its queue is as long as the requests, operations and
@@ -75,19 +74,10 @@ impl Engine {
         outcome.await.map_err(|_| Error::new(Errno::SHUTDOWN, "the rank has stopped"))?
     }
 
-    async fn query<T: Default>(&self, input: fn(oneshot::Sender<T>) -> Input) -> T {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.0.send(input(sender));
-        answer.await.unwrap_or_default()
-    }
-
     pub async fn status(&self) -> Status {
-        self.query(Input::Status).await
-    }
-
-    /// The files that the rank has joined, or left, since the last call.
-    pub async fn take_memberships(&self) -> HashMap<FileKey, bool> {
-        self.query(Input::Memberships).await
+        let (sender, status) = oneshot::channel();
+        let _ = self.0.send(Input::Status(sender));
+        status.await.unwrap_or_default()
     }
 }
 
@@ -99,7 +89,6 @@ async fn drive(
     network: Option<Network>,
 ) {
     let (mut commands, mut next_command) = (HashMap::<u64, Then>::new(), 0);
-    let mut memberships = HashMap::new();
     let receive = || async {
         match &network {
             Some(network) => network.receive().await,
@@ -121,10 +110,6 @@ async fn drive(
                 Some(Input::Journal) => Event::Journal,
                 Some(Input::Status(sender)) => {
                     let _ = sender.send(rank.status(Stamp::now()));
-                    continue;
-                }
-                Some(Input::Memberships(sender)) => {
-                    let _ = sender.send(std::mem::take(&mut memberships));
                     continue;
                 }
             },
@@ -151,7 +136,6 @@ async fn drive(
                 Action::Finished { id, result } => {
                     commands.remove(&id).into_iter().for_each(|then| then(result.clone()))
                 }
-                Action::Membership { key, joined } => drop(memberships.insert(key, joined)),
             }
         }
     }

@@ -3,7 +3,7 @@
 mod heartbeat;
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use plaitfs_engine::catalog::Catalog;
 use plaitfs_engine::format::VERSION;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::journal::{Damage, Geometry, HeapStorage, Journal, JournalDir, Usage};
-use plaitfs_engine::protocol::Command;
+use plaitfs_engine::protocol::{Command, WIRE_VERSION};
 use plaitfs_engine::{Error, FileKey, RankId, Result, Stamp};
 use rustix::io::Errno;
 
@@ -121,7 +121,7 @@ impl Rank {
             dir.set_ranks([&dead[..], &[me]].concat())?;
         }
         let card = RankCard {
-            wire: protocol::WIRE_VERSION,
+            wire: WIRE_VERSION,
             version: VERSION,
             rank: me,
             host: host.name,
@@ -215,8 +215,11 @@ impl Rank {
             .await
     }
 
-    pub async fn update_catalog(&self) -> Result<()> {
-        let changes = self.engine.take_memberships().await;
+    /// `known` is what the last call found.
+    pub async fn update_catalog(&self, known: &mut BTreeSet<FileKey>) -> Result<()> {
+        let before = std::mem::replace(known, self.journal.files());
+        let changed = known.symmetric_difference(&before);
+        let changes: Vec<_> = changed.map(|key| (*key, known.contains(key))).collect();
         let catalog = self.store.borrow().as_ref().map(|(_, catalog)| catalog.clone());
         match catalog.filter(|_| !changes.is_empty()) {
             Some(catalog) => apart(move || catalog.update(changes)).await,

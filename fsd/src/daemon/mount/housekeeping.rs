@@ -38,6 +38,7 @@ async fn tend_readers(fs: &Arc<Fs>) {
 async fn tend_node(mounted: &Mounted) {
     let rank = &mounted.rank;
     let (mut work, mut quiet_ticks, mut troubled) = (Default::default(), 0, false);
+    let mut joined = Default::default();
     for tick in 1.. {
         sleep(TICK).await;
         rank.log_news();
@@ -47,7 +48,7 @@ async fn tend_node(mounted: &Mounted) {
             (true, None) => tracing::info!("the heartbeat works again"),
             _ => {}
         }
-        let mut outcome = rank.update_catalog().await;
+        let mut outcome = rank.update_catalog(&mut joined).await;
         if tick % FRESHEN_TICKS == 0 {
             rank.forget_departed().await;
             let dir = rank.card.journal_dir.clone();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plaitfs_engine::protocol::Command;
+use plaitfs_engine::protocol::{Ask, Command};
 use plaitfs_engine::{Result, Stamp};
 use rustix::fs::{self, AtFlags, Statx, StatxFlags};
 use rustix::io::Errno;
@@ -77,11 +77,11 @@ impl Files {
     /// Tells an active file's owner that it has a reader here, if it has.
     fn watch(&self, view: &View) {
         let (shown, listing) = (shown(&view.node), &view.listing);
-        let Some(head) = listing.head().filter(|_| shown.readers.load(Relaxed) > 0) else { return };
+        let Some(file) = listing.file().filter(|_| shown.readers.load(Relaxed) > 0) else { return };
         let now = Stamp::now();
         if now.since(Stamp(shown.watched.load(Relaxed))) >= WATCH_GAP {
             shown.watched.store(now.0, Relaxed);
-            self.waits.engine().submit(Command::Watch { key: listing.key, id: head.id }, drop);
+            self.waits.engine().submit(Command::Ask(file, Ask::Watch), drop);
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use plaitfs_client::wire::{MAX_INLINE, Span};
 use plaitfs_client::{self as client, Amount};
 use plaitfs_engine::pointer::Pointer;
-use plaitfs_engine::protocol::Command;
+use plaitfs_engine::protocol::{Ask, Command, Purpose};
 use plaitfs_engine::{Context, Error, Result, access};
 use rustix::io::Errno;
 
@@ -16,6 +16,8 @@ use crate::fs::Caller;
 use crate::fs::files::Handle;
 use crate::fs::names::{ensure_named, run};
 use crate::fs::waits::POLL;
+
+const DISMISS: Ask = Ask::Barrier(Purpose::Dismiss);
 
 /// How often ranks that have closed a file are asked to leave it, so that its last line can be taken.
 const DISMISSALS: u32 = 3;
@@ -87,9 +89,7 @@ impl Sharing {
             let era = bytes.is_none().then_some(claim.era);
             let Range { start, end } = run(claim.confirm(&store))?;
             let merge = match unmerged {
-                Some(Command::Barrier { key, id, .. }) if merges > 0 => {
-                    Command::Dismiss { key, id }
-                }
+                Some(Command::Ask(file, _)) if merges > 0 => Command::Ask(file, DISMISS),
                 Some(merge) => merge,
                 // A queue whose lines cannot be merged is not empty.
                 None => {

@@ -47,6 +47,8 @@ struct Build<'a> {
 
 /// A source's bytes from a position on, if they came with its records.
 type Prefetched = (Source, u64, Bytes);
+/// A block, with the position of its share and with that one's sources.
+type Plan = (usize, Layout, Rc<[Prefetched]>);
 
 pub async fn build(env: &Env, owner: RankId, order: &ByTime) -> Result<Reply> {
     if env.runtime.is_leaving() && owner != env.me {
@@ -89,7 +91,7 @@ impl Build<'_> {
 
         let len: u64 = plans.iter().map(|(_, layout, _)| layout.bytes()).sum();
         let defers = self.owner == env.me && len <= MAX_DEFERRED;
-        let stage_group = async |(group, len): (&[(usize, Layout, Rc<[Prefetched]>)], u64)| {
+        let stage_group = async |(group, len): (&[Plan], u64)| {
             let _memory = env.stage.buffers.acquire(len).await;
             let mut fillings = Vec::new();
             let collected = group.iter().map(|(_, layout, sources)| self.collect(layout, sources));

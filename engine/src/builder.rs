@@ -45,10 +45,8 @@ struct Build<'a> {
     reserved: Reserved,
 }
 
-/// A source's bytes from a position on, if they came with its records.
-type Prefetched = (Source, u64, Bytes);
-/// A block, with the position of its share and with that one's sources.
-type Plan = (usize, Layout, Rc<[Prefetched]>);
+/// A block, with the position of its range and with what was fetched for that.
+type Plan = (usize, Layout, Rc<[Fetched]>);
 
 pub async fn build(env: &Env, owner: RankId, order: &ByTime) -> Result<Reply> {
     if env.runtime.is_leaving() && owner != env.me {
@@ -75,7 +73,7 @@ impl Build<'_> {
         let (mut shares, mut plans, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         let fetches = join_all(order.ranges.iter().map(|range| self.fetch(range))).await;
         for (range, fetch) in order.ranges.iter().zip(fetches) {
-            let ((fetched, sources), sizes) = (fetch?, (order.limits, env.settings.block));
+            let (mut fetched, sizes) = (fetch?, (order.limits, env.settings.block));
             let (mut share, batch, layouts) =
                 interleave(range, &fetched, (order.epoch, order.to_wall), sizes);
             let entry = Bytes::from(Entry::Batch(batch).encode());
@@ -84,8 +82,9 @@ impl Build<'_> {
                 len if len <= order.inline => Some(Rows::Inline(entry)),
                 _ => Some(Rows::Staged(entries.push_mut(allocate(0, entry).await?).block)),
             };
-            let sources: Rc<[Prefetched]> = sources.into();
-            plans.extend(layouts.into_iter().map(|layout| (shares.len(), layout, sources.clone())));
+            fetched.iter_mut().for_each(|fetched| fetched.records = Vec::new());
+            let fetched: Rc<[Fetched]> = fetched.into();
+            plans.extend(layouts.into_iter().map(|layout| (shares.len(), layout, fetched.clone())));
             shares.push(share);
         }
 
@@ -94,7 +93,7 @@ impl Build<'_> {
         let stage_group = async |(group, len): (&[Plan], u64)| {
             let _memory = env.stage.buffers.acquire(len).await;
             let mut fillings = Vec::new();
-            let collected = group.iter().map(|(_, layout, sources)| self.collect(layout, sources));
+            let collected = group.iter().map(|plan| self.collect(plan));
             for ((_, layout, _), bytes) in group.iter().zip(join_all(collected).await) {
                 fillings.push(allocate(layout.offset, bytes?).await?);
             }
@@ -130,36 +129,35 @@ impl Build<'_> {
         holders.into_iter().zip(outcomes).map(reply).collect()
     }
 
-    async fn fetch(&self, range: &Range) -> Result<(Vec<Fetched>, Vec<Prefetched>), Failure> {
-        let sources = &range.sources;
+    async fn fetch(&self, Range { sources, .. }: &Range) -> Result<Vec<Fetched>, Failure> {
         let windows = self.order.ranges.iter().map(|range| range.sources.len() as u64).sum::<u64>();
-        let (key, most) =
-            (self.order.file.key, self.env.settings.block / PREFETCH_PARTS / windows.max(1));
-        let leg =
-            |it: &Source| Leg { to: it.holder, request: Request::Fetch(key, it.window, most) };
-        let replies = self.ask_holders(sources.iter().map(leg).collect()).await?;
-        let take = |(source, reply): (&Source, _)| match reply {
-            Reply::Records { host, from, records, bytes } if from >= source.window.from => {
-                Ok((Fetched { host, from, records }, (*source, from, bytes)))
-            }
-            reply => Err(unexpected(&reply).into()),
-        };
-        sources.iter().zip(replies).map(take).collect()
+        let most = self.env.settings.block / PREFETCH_PARTS / windows.max(1);
+        let request = |source: &Source| Request::Fetch(self.order.file.key, source.window, most);
+        let missing = sources.iter().filter(|source| source.fetched.is_none());
+        let legs = missing.map(|source| Leg { to: source.holder, request: request(source) });
+        let mut replies = self.ask_holders(legs.collect()).await?.into_iter();
+        let take =
+            |it: &Source| match it.fetched.clone().map(Reply::Fetched).or_else(|| replies.next()) {
+                Some(Reply::Fetched(fetched)) if fetched.from >= it.window.from => Ok(fetched),
+                reply => Err(unexpected(&reply.unwrap_or(Reply::Done)).into()),
+            };
+        sources.iter().map(take).collect()
     }
 
     /// The bytes of one block.
-    async fn collect(&self, layout: &Layout, sources: &[Prefetched]) -> Result<Bytes, Failure> {
+    async fn collect(&self, (range, layout, fetched): &Plan) -> Result<Bytes, Failure> {
         let (started, mut legs) = (self.env.runtime.now(), Vec::new());
         let at_hand = |&Slice { source, from, len }: &Slice| {
-            let (Source { holder, window, .. }, start, bytes) = &sources[source];
-            let range = (from - start) as usize..(from - start) as usize + len as usize;
-            if range.end > bytes.len() {
+            let Source { holder, window, .. } = self.order.ranges[*range].sources[source];
+            let (start, bytes) = ((from - fetched[source].from) as usize, &fetched[source].bytes);
+            if bytes.len() < start + len as usize {
                 legs.push(Leg {
-                    to: *holder,
+                    to: holder,
                     request: Request::Read(window.stream, from, len.into()),
                 });
+                return None;
             }
-            (range.end <= bytes.len()).then(|| Reply::Bytes(bytes.slice(range)))
+            Some(Reply::Bytes(bytes.slice(start..start + len as usize)))
         };
         let at_hand: Vec<_> = layout.slices.iter().map(at_hand).collect();
         let mut read = self.ask_holders(legs).await?.into_iter();

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::summary::{Digest, Input, Limits};
+use super::summary::{Digest, Fetched, Input, Limits};
 use crate::clock::Skew;
 use crate::{RankId, Stamp, StreamId};
 
@@ -31,13 +31,15 @@ pub struct Range {
     pub sources: Vec<Source>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Source {
     pub holder: RankId,
     pub window: Window,
     /// Of the holder's clock from the owner's.
     pub skew: Skew,
     pub late_before: Stamp,
+    /// All that the window has, if that came with the cut.
+    pub fetched: Option<Fetched>,
 }
 
 /// Of the records between two positions, those between two times on their holder's clock.
@@ -177,7 +179,9 @@ fn range(inputs: &[Input], offset: u64, after: Option<Stamp>, until: Stamp) -> (
         if before < begun {
             let (from, to) = (summary.from + before, summary.from + begun);
             let window = Window { stream: summary.stream, from, to, after, until };
-            range.sources.push(Source { holder, window, skew: clock.skew(), late_before });
+            let whole = after.is_none() && summary.digests.iter().all(|it| it.last <= until);
+            let fetched = summary.fetched.as_ref().filter(|_| whole).cloned();
+            range.sources.push(Source { holder, window, skew: clock.skew(), late_before, fetched });
             members.push(member);
         }
     }

@@ -8,17 +8,9 @@ use bytes::Bytes;
 
 use super::divide::Range;
 use super::proposed::Share;
-use super::summary::Limits;
+use super::summary::{Fetched, Limits};
 use crate::Epoch;
 use crate::format::index::{Author, Batch, BatchBuilder, Origin};
-use crate::journal::RecordInfo;
-
-/// The records in one source's window.
-pub struct Fetched {
-    pub host: String,
-    pub from: u64,
-    pub records: Vec<RecordInfo>,
-}
 
 /// How to put one block of the main file together.
 #[derive(Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ mod tests;
 
 pub use self::check::check;
 pub use self::divide::{Division, Range, Source, Window, divide};
-pub use self::interleave::{Fetched, Layout, Slice, interleave};
+pub use self::interleave::{Layout, Slice, interleave};
 pub use self::proposed::{Heard, Progress, Proposed, Rows, Share};
 pub use self::recovery::{Step, Writers, recover};
-pub use self::summary::{Input, Limits, Standing, Summary, digest};
+pub use self::summary::{Fetched, Input, Limits, Standing, Summary, digest};

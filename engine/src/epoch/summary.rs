@@ -1,5 +1,6 @@
-//! All that an owner learns of a stream. It never sees a record.
+//! What holders say of their streams. An owner decides by digests alone.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Estimate;
@@ -19,7 +20,7 @@ impl Limits {
 }
 
 /// A stream's answer to a cut.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub stream: StreamId,
     pub standing: Standing,
@@ -28,14 +29,26 @@ pub struct Summary {
     pub digests: Vec<Digest>,
     /// The stamp of the first record that is before the cut, and yet in no digest.
     pub more: Option<Stamp>,
+    /// All of the digests' records, if they are so few that their builder need not ask for them.
+    pub fetched: Option<Fetched>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Records from a position on, and their bytes if there are few.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fetched {
+    pub host: String,
+    pub from: u64,
+    pub records: Vec<RecordInfo>,
+    pub bytes: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Standing {
     Open,
     /// No handle is open.
     Idle,
     /// The stream has ended, and is merged.
+    #[default]
     Closed,
 }
 

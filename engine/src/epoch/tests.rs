@@ -54,7 +54,8 @@ fn records(rank: u128, records: &[(i64, u64)]) -> Vec<RecordInfo> {
 
 fn input(rank: u128, has: &[(i64, u64)], grain: u64) -> Input {
     let (digests, standing) = (digest(&records(rank, has), grain), Standing::Open);
-    let summary = Summary { stream: stream(rank), standing, from: 10, digests, more: None };
+    let summary =
+        Summary { stream: stream(rank), standing, from: 10, digests, ..Summary::default() };
     let clock = Estimate::measure(Stamp(0), Stamp(rank as i64 * HOUR), Stamp(0));
     let (member, holder) = (rank as usize - 1, RankId(rank));
     Input { member, holder, clock, until: Stamp::MAX, late_before: Stamp::MIN, summary }
@@ -102,6 +103,16 @@ fn an_epoch_ends_at_its_limit_or_at_a_record_that_no_digest_has() {
 }
 
 #[test]
+fn records_that_came_with_the_cut_are_passed_on_only_to_a_range_that_has_them_all() {
+    let mut inputs =
+        [input(1, &even(1..=2), 99), input(2, &even(3..=8), 99), input(3, &[(8, 1)], 99)];
+    inputs.iter_mut().for_each(|input| input.summary.fetched = Some(Fetched::default()));
+    let ranges = divide(&inputs, 0, &[RankId(8), RankId(9)], NO_LIMIT, (1, 99)).ranges;
+    let sources = ranges.iter().flat_map(|(_, range, _)| &range.sources);
+    assert!(sources.map(|source| source.fetched.is_some()).eq([true, false, false, false]));
+}
+
+#[test]
 fn large_records_are_built_where_they_are_unless_that_is_too_unfair() {
     let inputs = [input(1, &[(2, 8), (4, 8)], 8), input(2, &[(1, 8), (3, 8)], 8)];
     assert_eq!(dealt(&inputs, 2, NO_LIMIT, (8, 8)).0, [(2, 1), (1, 2), (2, 3), (1, 4)]);
@@ -115,8 +126,7 @@ fn large_records_are_built_where_they_are_unless_that_is_too_unfair() {
 /// As a builder would, where the byte at each position of rank R is R + 4 * position.
 fn build(range: &Range, all: &[Vec<RecordInfo>], limits: Limits, size: u64) -> (Share, Vec<u8>) {
     let fetch = |Source { window, .. }: &Source| {
-        let (mut fetched, mut at) =
-            (Fetched { host: String::new(), from: window.from, records: Vec::new() }, 10);
+        let (mut fetched, mut at) = (Fetched { from: window.from, ..Fetched::default() }, 10);
         for record in &all[window.stream.rank.0 as usize - 1] {
             match (window.from..window.to).contains(&at) {
                 true if Some(record.stamp) <= window.after => fetched.from += record.len,
@@ -187,7 +197,7 @@ fn a_builder_stops_at_its_limit_and_marks_what_is_late() {
     let has = [(1, 5), (2, 5), (3, 5)];
     let inputs = [Input { late_before: Stamp(2), ..input(1, &has, 99) }];
     let range = &divide(&inputs, 100, &[RankId(1)], NO_LIMIT, (99, 99)).ranges[0].1;
-    let fetched = [Fetched { host: String::new(), from: 10, records: records(1, &has) }];
+    let fetched = [Fetched { from: 10, records: records(1, &has), ..Fetched::default() }];
     for limits in [Limits { bytes: 10, ..NO_LIMIT }, Limits { records: 2, ..NO_LIMIT }] {
         let (share, batch, _) = interleave(range, &fetched, (Epoch(4), 0), (limits, 99));
         assert_eq!(

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::route::Router;
 use super::table::{Member, Members, Status};
 use crate::env::Env;
-use crate::epoch::{Limits, Standing, Summary, Window, digest};
+use crate::epoch::{Fetched, Limits, Standing, Summary, Window, digest};
 use crate::format::frame::Moment;
 use crate::format::layout::Name;
 use crate::peers::Wait;
@@ -36,8 +36,7 @@ async fn sum_up(
     &Cut { file, until, terms, .. }: &Cut,
     &Marked { stream, mark, voided }: &Marked,
 ) -> Result<Option<Summary>> {
-    let closed =
-        Summary { stream, standing: Standing::Closed, from: mark, digests: Vec::new(), more: None };
+    let closed = Summary { stream, from: mark, ..Summary::default() };
     let is_live =
         |member: &Member| member.file() == file && !matches!(member.status(), Status::Gone { .. });
     let Some(member) = members.get(file.key, stream).filter(|it| is_live(it)) else {
@@ -65,8 +64,12 @@ async fn sum_up(
         return Ok(Some(Summary { standing, from: from.max(to), ..closed }));
     };
     let run = env.journal.describe(stream, from, to, records as usize, bytes);
-    let digests = digest(&run.records, terms.grain);
-    Ok(Some(Summary { stream, standing, from: run.from, digests, more: run.more }))
+    let (from, more, digests) = (run.from, run.more, digest(&run.records, terms.grain));
+    let len = digests.iter().map(|digest| digest.bytes).sum();
+    let bytes = (1..=terms.inline).contains(&len).then(|| read(env, stream, from, len));
+    let (host, records) = (member.info.host.name.clone(), run.records);
+    let fetched = bytes.transpose()?.map(|bytes| Fetched { host, from, records, bytes });
+    Ok(Some(Summary { stream, standing, from, digests, more, fetched }))
 }
 
 pub fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result<Reply> {
@@ -82,7 +85,7 @@ pub fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result
         return Err(gone());
     }
     let bytes = if len <= most { read(env, stream, from, len)? } else { Bytes::new() };
-    Ok(Reply::Records { host, from, records, bytes })
+    Ok(Reply::Fetched(Fetched { host, from, records, bytes }))
 }
 
 pub fn read(env: &Env, stream: StreamId, from: u64, len: u64) -> Result<Bytes> {

@@ -27,6 +27,8 @@ const MIN_RECORDS: u64 = 64;
 const MAX_DIGESTS: u64 = 128;
 /// How many times an epoch's limits one range may turn out to have, before its builder ends the epoch.
 const LEEWAY: u64 = 2;
+/// Bytes that come with the answers to a cut make at most one part in this many of a block.
+const INLINE_PARTS: u64 = 8;
 const MAX_HALVINGS: u32 = 12;
 
 pub struct Preparer {
@@ -136,7 +138,8 @@ impl Preparer {
             Limits { bytes, records: (limits(most).records / members as u64).max(MIN_RECORDS) };
         let grain =
             (bytes * members as u64 / MAX_DIGESTS).max(settings.stripe.max(settings.block / 4));
-        let terms = Terms { limits: Some(each), grain, ..Terms::default() };
+        let inline = if crowd { 0 } else { settings.block / INLINE_PARTS / members as u64 };
+        let terms = Terms { limits: Some(each), grain, inline, ..Terms::default() };
         let inputs = self.cut(&mut proposed, wishes, terms).await;
 
         let builders = self.builders(&inputs, crowd, most);

@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use self::rounds::{Part, Placing};
 use crate::clock::Estimate;
-use crate::epoch::{Limits, Range, Share, Summary, Window};
+use crate::epoch::{Fetched, Limits, Range, Share, Summary, Window};
 use crate::format::frame::{Block, EditId, Member, Moment, Pin};
 use crate::format::listing::Head;
-use crate::journal::RecordInfo;
 use crate::{Epoch, Error, File, FileKey, RankId, Result, Stamp, StreamId};
 
 /// Ranks of different versions do not talk. Each names its own in its card.
@@ -160,13 +159,7 @@ pub enum Reply {
     },
     /// The builder could not reach this holder.
     Unfetched(RankId),
-    /// The records of a window, which start at position `from`.
-    Records {
-        host: String,
-        from: u64,
-        records: Vec<RecordInfo>,
-        bytes: Bytes,
-    },
+    Fetched(Fetched),
     Bytes(Bytes),
     /// None if the edit is not to be made in that epoch.
     Bound(Option<Edit>),
@@ -269,6 +262,8 @@ pub struct Terms {
     pub limits: Option<Limits>,
     /// A digest ends with the record that takes it to this many bytes.
     pub grain: u64,
+    /// A stream that has at most this many bytes sends them along.
+    pub inline: u64,
     pub seal_held: bool,
     /// Streams that are merged and have no handle end now.
     pub hurry: bool,

@@ -52,10 +52,10 @@ for rank in "${!programs[@]}"; do
 done
 append_from_all first
 check_lines first
-for rank in 0 1; do
-    : >"mount$rank/run.log"
-    append_from_all "after$rank"
-    check_lines "after$rank"
+for editor in 0 1; do
+    : >"mount$editor/run.log"
+    append_from_all "after$editor"
+    check_lines "after$editor"
 done
 "$new" status mount1 | grep 'version 1 of the wire'
 for rank in "${!programs[@]}"; do "${programs[rank]}" unmount "mount$rank"; done

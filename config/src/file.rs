@@ -11,12 +11,12 @@ use crate::error::nearest;
 use crate::keys::KEYS;
 use crate::rules::{Configured, Pattern};
 use crate::value::Value;
-use crate::{Error, FileRules, Pointer, Records, Source};
+use crate::{Error, FileRules, Pointer, Records, Size, Source};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_RULES: usize = 1024;
-const RULE_KEYS: [&str; 4] =
-    ["files.match", "files.records", "files.pointer", "files.collective_read"];
+const RULE_KEYS: [&str; 5] =
+    ["files.match", "files.records", "files.pointer", "files.size", "files.collective_read"];
 
 /// What a file says. Its keys are known ones; their values are still to be validated.
 #[derive(Default)]
@@ -99,8 +99,8 @@ impl Reader<'_> {
         if self.contents.rules.0.len() == MAX_RULES {
             return Err(Error::new(source, format!("at most {MAX_RULES} rules may be given")));
         }
-        let (mut pattern, mut records, mut pointer) = (None, None, Pointer::default());
-        let mut collective_read = false;
+        let (mut pattern, mut records, mut pointer) = (None, None, None);
+        let (mut size, mut collective_read) = (Size::default(), false);
         for (key, item) in table {
             let name = format!("files.{}", key.get_ref());
             let source = self.source(key.span().start);
@@ -110,9 +110,10 @@ impl Reader<'_> {
                 "records" => value
                     .and_then(|v| v.one_of(&Records::ALL, Records::name))
                     .map(|r| records = Some(r)),
-                "pointer" => {
-                    value.and_then(|v| v.one_of(&Pointer::ALL, Pointer::name)).map(|p| pointer = p)
-                }
+                "pointer" => value
+                    .and_then(|v| v.one_of(&Pointer::ALL, Pointer::name))
+                    .map(|p| pointer = Some(p)),
+                "size" => value.and_then(|v| v.one_of(&Size::ALL, Size::name)).map(|s| size = s),
                 "collective_read" => value.and_then(|v| v.switch()).map(|on| collective_read = on),
                 _ => return Err(unknown(source, &name, item.get_ref())),
             }
@@ -125,6 +126,7 @@ impl Reader<'_> {
             pattern,
             records,
             pointer,
+            size,
             collective_read,
             source,
         });

@@ -23,7 +23,7 @@ pub use error::Error;
 pub use flags::Flags;
 pub use load::{Source, Sources};
 pub use paths::Environment;
-pub use rules::{FileRules, Pointer, Records, Rule};
+pub use rules::{FileRules, Pointer, Records, Rule, Size, shared_rule};
 pub use units::{format_size, parse_duration, parse_size};
 
 /// The most rails that a rank may name.

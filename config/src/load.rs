@@ -133,7 +133,10 @@ impl Config {
             if let Some(records) = rule.records {
                 shown += &format!("records = \"{}\"\n", records.name());
             }
-            shown += &format!("pointer = \"{}\"\n", rule.pointer.name());
+            if let Some(pointer) = rule.pointer {
+                shown += &format!("pointer = \"{}\"\n", pointer.name());
+            }
+            shown += &format!("size = \"{}\"\n", rule.size.name());
             if rule.collective_read {
                 shown += "collective_read = true\n";
             }

@@ -16,6 +16,8 @@ pub enum Records {
     Lines,
     /// All that was written from open to close.
     Close,
+    /// As `Writes`, until a descriptor is seen to flush buffers of text. Then as `Lines`.
+    Auto,
 }
 
 /// Whether sequential writes without `O_APPEND` are appends.
@@ -26,6 +28,18 @@ pub enum Pointer {
     Private,
     /// They are appends.
     Shared,
+    /// They are appends if they are text, and the file was neither created exclusively nor truncated.
+    Auto,
+}
+
+/// What `stat` counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Size {
+    /// Every rank's records.
+    #[default]
+    Exact,
+    /// Only those that are merged, or are this rank's.
+    Lazy,
 }
 
 /// How one file is appended to.
@@ -43,7 +57,8 @@ pub struct FileRules(pub(crate) Vec<Configured>);
 pub(crate) struct Configured {
     pub pattern: Pattern,
     pub records: Option<Records>,
-    pub pointer: Pointer,
+    pub pointer: Option<Pointer>,
+    pub size: Size,
     pub collective_read: bool,
     pub source: Source,
 }
@@ -57,7 +72,8 @@ pub(crate) struct Pattern {
 }
 
 impl Records {
-    pub(crate) const ALL: [Records; 3] = [Records::Writes, Records::Lines, Records::Close];
+    pub(crate) const ALL: [Records; 4] =
+        [Records::Writes, Records::Lines, Records::Close, Records::Auto];
 
     /// The word used in the configuration.
     pub fn name(self) -> &'static str {
@@ -65,28 +81,50 @@ impl Records {
             Records::Writes => "writes",
             Records::Lines => "lines",
             Records::Close => "close",
-        }
-    }
-
-    fn built_in(path: &Path) -> Records {
-        match path.extension().and_then(|extension| extension.to_str()) {
-            Some("log" | "out" | "err" | "txt" | "csv" | "tsv" | "jsonl" | "ndjson") => {
-                Records::Lines
-            }
-            Some("gz" | "bz2" | "xz" | "zst") => Records::Close,
-            _ => Records::Writes,
+            Records::Auto => "auto",
         }
     }
 }
 
+impl Rule {
+    fn built_in(path: &Path) -> Rule {
+        let (records, pointer) = match path.extension().and_then(|extension| extension.to_str()) {
+            Some("log" | "out" | "err") => (Records::Lines, Pointer::Auto),
+            Some("txt" | "csv" | "tsv" | "jsonl" | "ndjson") => (Records::Lines, Pointer::Private),
+            Some("gz" | "bz2" | "xz" | "zst") => (Records::Close, Pointer::Private),
+            _ => (Records::Auto, Pointer::Private),
+        };
+        Rule { records, pointer }
+    }
+}
+
 impl Pointer {
-    pub(crate) const ALL: [Pointer; 2] = [Pointer::Private, Pointer::Shared];
+    pub(crate) const ALL: [Pointer; 3] = [Pointer::Private, Pointer::Shared, Pointer::Auto];
 
     /// The word used in the configuration.
     pub fn name(self) -> &'static str {
         match self {
             Pointer::Private => "private",
             Pointer::Shared => "shared",
+            Pointer::Auto => "auto",
+        }
+    }
+}
+
+/// The rule, as a line of TOML, that gives files of this name a shared pointer.
+pub fn shared_rule(name: &str) -> String {
+    let pattern = toml::Value::from(globset::escape(name));
+    format!("files = [{{ match = {pattern}, pointer = \"shared\" }}]")
+}
+
+impl Size {
+    pub(crate) const ALL: [Size; 2] = [Size::Exact, Size::Lazy];
+
+    /// The word used in the configuration.
+    pub fn name(self) -> &'static str {
+        match self {
+            Size::Exact => "exact",
+            Size::Lazy => "lazy",
         }
     }
 }
@@ -94,13 +132,16 @@ impl Pointer {
 impl FileRules {
     /// The rule for a file, named by its path from the top of the backing.
     pub fn rule(&self, path_in_backing: &Path) -> Rule {
-        let first = self.first_match(path_in_backing);
+        let (first, built_in) =
+            (self.first_match(path_in_backing), Rule::built_in(path_in_backing));
         Rule {
-            records: first
-                .and_then(|rule| rule.records)
-                .unwrap_or_else(|| Records::built_in(path_in_backing)),
-            pointer: first.map(|rule| rule.pointer).unwrap_or_default(),
+            records: first.and_then(|rule| rule.records).unwrap_or(built_in.records),
+            pointer: first.and_then(|rule| rule.pointer).unwrap_or(built_in.pointer),
         }
+    }
+
+    pub fn size(&self, path_in_backing: &Path) -> Size {
+        self.first_match(path_in_backing).map(|rule| rule.size).unwrap_or_default()
     }
 
     /// Whether ranks that read the file should share the work of reading it from the backing.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Parser;
-use plaitfs_config::{Config, Environment, Flags, Pointer, Records, Rule};
+use plaitfs_config::{Config, Environment, Flags, Pointer, Records, Rule, Size};
 
 #[derive(Parser)]
 struct Command {
@@ -186,19 +186,23 @@ fn the_first_matching_rule_wins_and_then_the_built_in_ones() {
         { match = 'raw/*.log', records = 'writes' },
         { match = '*.{dat,log}', pointer = 'shared' },
         { match = '*.dat', records = 'close' },
-        { match = '/deep/**', records = 'close' },
+        { match = '/deep/**', records = 'close', size = 'lazy' },
+        { match = 'plain.out', pointer = 'private' },
     ]";
     let files = load(rules).unwrap().files;
     for (path, records, pointer) in [
-        ("raw/a.log", Records::Writes, Pointer::Private),
+        ("raw/a.log", Records::Writes, Pointer::Auto),
         ("raw/more/a.log", Records::Lines, Pointer::Shared),
-        ("x/a.dat", Records::Writes, Pointer::Shared),
+        ("x/a.dat", Records::Auto, Pointer::Shared),
         ("deep/x/y", Records::Close, Pointer::Private),
         ("a.csv", Records::Lines, Pointer::Private),
         ("a.csv.gz", Records::Close, Pointer::Private),
-        ("a.csv/inside", Records::Writes, Pointer::Private),
+        ("a.csv/inside", Records::Auto, Pointer::Private),
+        ("job.out", Records::Lines, Pointer::Auto),
+        ("plain.out", Records::Lines, Pointer::Private),
     ] {
         assert_eq!(files.rule(Path::new(path)), Rule { records, pointer }, "{path}");
+        assert_eq!(files.size(Path::new(path)) == Size::Lazy, path.starts_with("deep"), "{path}");
     }
 }
 

@@ -3,7 +3,7 @@
 
 use crate::command::{Command, Outcome};
 use crate::format::listing::{Item, Listing};
-use crate::journal::Journal;
+use crate::journal::{Journal, Tally};
 use crate::wire::{Ask, Purpose};
 
 /// How far a file's move to a fresh inode has got. A merge finishes it, even if the mover is dead.
@@ -19,6 +19,16 @@ pub enum Move {
 pub fn merge_first(listing: &Listing, reading: bool) -> Option<Command> {
     let file = listing.file().filter(|_| listing.is_active())?;
     Some(Command::Ask(file, Ask::Barrier(if reading { Purpose::Read } else { Purpose::Sync })))
+}
+
+/// What this rank knows of an active file's size. If other ranks may have more, also how to ask them.
+pub fn size(journal: &Journal, listing: &Listing) -> (Tally, Option<Command>) {
+    let Some((file, head)) = listing.file().zip(listing.head()).filter(|_| listing.is_active())
+    else {
+        return Default::default();
+    };
+    let (tally, whole) = journal.tally(file.key, &head).unwrap_or_default();
+    (tally, (!whole).then_some(Command::Measure(file, head)))
 }
 
 /// Nothing else writes to a file at rest, and the index can be told afterwards.

@@ -153,7 +153,7 @@ impl Build<'_> {
             if bytes.len() < start + len as usize {
                 legs.push(Leg {
                     to: holder,
-                    request: Request::Read(window.stream, from, len.into()),
+                    request: Request::Read(self.order.file.key, window.stream, from, len.into()),
                 });
                 return None;
             }

@@ -77,6 +77,11 @@ impl Estimate {
         Duration::from_nanos(self.high.abs_diff(self.low).div_ceil(2))
     }
 
+    /// The most that the error can grow to in this time.
+    pub fn error_after(self, span: Duration) -> Duration {
+        self.aged(self.at + span).error()
+    }
+
     /// The least, and the greatest, that the peer's clock can have read when ours read `ours`.
     pub fn to_theirs(self, ours: Stamp) -> (Stamp, Stamp) {
         (ours.shifted(self.low), ours.shifted(self.high))

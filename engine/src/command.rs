@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::format::listing::Listing;
+use crate::format::listing::{Head, Listing};
+use crate::journal::Tally;
 use crate::pointer::Pointer;
 use crate::store::{Anchor, Op, Output};
 use crate::wire::rounds::{Seat, Want};
@@ -56,6 +57,8 @@ pub enum Command {
     SyncRecovered,
     /// Returns when the file's owner has done it, or the file's state is gone.
     Ask(File, Ask),
+    /// Gives the size and time of an active file, whose head was just read, with every rank's records.
+    Measure(File, Head),
     /// Gives `Unmanaged` if the file has no state, and the caller should edit it directly.
     Edit(Anchor, Edit),
     /// A file has lost its last name. The listing is from before that.
@@ -103,6 +106,7 @@ pub enum Outcome {
         stream: StreamId,
     },
     Unmanaged,
+    Measured(Tally),
     /// An ordered round is over. For a read, this is the task's share.
     Range {
         start: u64,

@@ -22,7 +22,7 @@ use crate::error::Kind;
 use crate::format::layout::Name;
 use crate::format::listing::Listing;
 use crate::journal::Journal;
-use crate::member::{Member, Opener, Router, holder, tend};
+use crate::member::{Member, Opener, Router, Spiller, holder, tend};
 use crate::operations::Operations;
 use crate::owner::{Owners, Query};
 use crate::peers::{Incoming, Peers, tree};
@@ -32,6 +32,7 @@ use crate::runtime::{MAX_RESTARTS, Runtime, backoff};
 pub use crate::settings::{MAX_BLOCK, Settings, Tree};
 use crate::sharing::{Coordinator, Parts, Stripes};
 pub use crate::sharing::{STRIPE, TICK};
+use crate::sizes::Sizes;
 use crate::stage::Stage;
 use crate::store::Known;
 use crate::wire::rounds::Call;
@@ -52,7 +53,9 @@ struct Roles {
     owners: Rc<Owners>,
     router: Rc<Router>,
     opener: Opener,
+    spiller: Rc<Spiller>,
     editor: Editor,
+    sizes: Rc<Sizes>,
     parts: Parts,
     coordinator: Rc<Coordinator>,
     stripes: Rc<Stripes>,
@@ -73,7 +76,9 @@ impl Rank {
         let router = Router::new(env.clone(), owners.clone());
         let roles = Rc::new(Roles {
             opener: Opener::new(router.clone()),
+            spiller: Spiller::new(env.clone()),
             editor: Editor::new(router.clone()),
+            sizes: Sizes::new(router.clone()),
             parts: Parts::new(router.clone()),
             coordinator: Coordinator::new(router.clone()),
             stripes: Stripes::new(env.clone()),
@@ -83,6 +88,7 @@ impl Rank {
         });
         roles.env.runtime.spawn(roles.clone().dispatch(requests));
         roles.env.runtime.spawn(roles.clone().tend_stage());
+        roles.env.runtime.spawn(roles.spiller.clone().run());
         Self { tasks, roles }
     }
 
@@ -101,6 +107,7 @@ impl Rank {
                 let woken =
                     journal.take_woken().filter_map(|(key, id)| roles.router.members.get(key, id));
                 woken.for_each(|member| member.changed.raise());
+                roles.spiller.due.raise();
             }
             Event::Timeout => {}
         }
@@ -145,6 +152,8 @@ impl Roles {
                 Reply::Answer(self.owners.submit(query).await?)
             }
             Request::Petition(file, ask) => Reply::Granted(router.grant(file, ask).await),
+            Request::Measure(file, head) => Reply::Measured(self.sizes.measure(file, head).await?),
+            Request::Extents(file, of) => Reply::Extents(holder::extents(env, members, file, &of)),
             Request::Cut(cut @ Cut { file, until, fence, .. }) => {
                 let stopped = |epoch| env.stage.fence(file, epoch) && !editor.doubts(file, epoch);
                 let quiet = fence.is_none_or(stopped);
@@ -163,8 +172,10 @@ impl Roles {
             Request::Write(ticket, pin, len) => done(builder::write(env, ticket, pin, len).await?),
             Request::WriteEntry(file, head, at) => done(env.stage.index(file, head, at).await?),
             Request::Discard(ticket) => done(env.stage.discard(ticket)),
-            Request::Fetch(key, window, most) => holder::fetch(router, key, window, most)?,
-            Request::Read(stream, from, len) => Reply::Bytes(holder::read(env, stream, from, len)?),
+            Request::Fetch(key, window, most) => holder::fetch(router, key, window, most).await?,
+            Request::Read(key, stream, from, len) => {
+                Reply::Bytes(holder::read(router, (key, stream), from, len).await?)
+            }
             Request::Bind(binding) => Reply::Bound(editor.bind(binding)),
             Request::Made(file, id) => done(editor.made(file, id)),
             Request::Round(Call::Offer { offer, wait, state }) => {
@@ -198,6 +209,9 @@ impl Roles {
             Command::Sync(None) => tend::sync_all(router, members.chosen(|_| true)).await?,
             Command::SyncRecovered => self.drain(|member| member.info.id.rank != env.me).await?,
             Command::Ask(file, ask) => _ = router.ask(file, ask).await?,
+            Command::Measure(file, head) => {
+                return self.sizes.measure(file, head).await.map(Outcome::Measured);
+            }
             Command::Unlinked(listing) => {
                 let Some((file, head)) = listing.file().zip(listing.head()) else { return done };
                 if listing.is_active() || store.remove_state(file.key, head, false).await?.is_none()
@@ -233,6 +247,7 @@ impl Roles {
         journal.shut(runtime.now());
         self.router.members.chosen(|_| true).iter().for_each(|member| member.changed.raise());
         self.drain(|_| true).await?;
+        self.spiller.step().await?;
         runtime.leave();
         self.stripes.stop().await;
         for attempt in 0..MAX_RESTARTS {

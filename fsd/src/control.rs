@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::cli::invalid;
+use crate::cli::{invalid, warn};
 use crate::locate::{self, MountInfo};
 use crate::report::RankReport;
 use crate::text::to_json;
@@ -43,12 +43,15 @@ pub enum Request {
     Release {
         timeout: Duration,
     },
+    /// What users must be told of their programs' writes, since this connection's lease began.
+    Warnings,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Response {
     Done,
     Status(Box<RankReport>),
+    Warnings(Vec<String>),
 }
 
 /// Calls `use_socket` with a path that is short enough for a socket address, wherever the journal is.
@@ -96,12 +99,19 @@ impl Connection {
         Some(daemon.pid.as_raw_pid())
     }
 
+    /// Prints the warnings since the lease. A daemon of release 1 has none to give.
+    pub fn tell_warnings(&mut self) {
+        if let Ok(Response::Warnings(warnings)) = self.call(&Request::Warnings) {
+            warnings.iter().for_each(|warning| warn(format_args!("{warning}")));
+        }
+    }
+
     pub fn call(&mut self, request: &Request) -> Result<Response> {
         let allowed = match request {
             Request::Sync { timeout, .. }
             | Request::Unmount { timeout }
             | Request::Release { timeout } => *timeout,
-            Request::Status | Request::Lease => Duration::ZERO,
+            Request::Status | Request::Lease | Request::Warnings => Duration::ZERO,
         };
         let died =
             || Error::new(Errno::NOTCONN, "the daemon died; mount again to merge its journal");
@@ -125,7 +135,7 @@ pub fn call(info: &MountInfo, request: &Request) -> Result<Response> {
 pub fn status(info: &MountInfo) -> Result<Box<RankReport>> {
     match call(info, &Request::Status)? {
         Response::Status(report) => Ok(report),
-        Response::Done => Err(invalid("the daemon sent no status")),
+        _ => Err(invalid("the daemon sent no status")),
     }
 }
 

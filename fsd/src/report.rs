@@ -26,6 +26,8 @@ pub struct RankReport {
     /// The files that this rank appends to, or has just closed.
     pub files: u64,
     pub last_error: Option<String>,
+    /// The latest 16 things that programs here did, which their users must know of.
+    pub warnings: Vec<String>,
     /// What is wrong with this rank's view of the backing, while something is.
     pub sickness: Option<String>,
     /// How often each has happened. One that has not is left out.

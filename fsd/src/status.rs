@@ -56,6 +56,8 @@ fn describe_rank(report: &RankReport) -> String {
         ("incidents", if incidents.is_empty() { "none".into() } else { incidents.join(", ") }),
         ("last error", report.last_error.clone().unwrap_or_else(|| "none".into())),
     ];
+    let warnings = report.warnings.iter().map(|warning| ("WARNING", warning.clone()));
+    let facts = facts.into_iter().chain(warnings);
     let mut text = table(facts.map(|(name, value)| vec![name.to_owned(), value])) + "\n";
     let rails = report.rails.iter().map(|rail| {
         let health = if rail.healthy { "up" } else { "DOWN" };

@@ -16,6 +16,7 @@ pub struct Status {
     pub mountpoint: PathBuf,
     pub journal: Journal,
     pub backlog_bytes: u64,
+    pub warnings: Vec<String>,
     pub last_error: Option<String>,
     pub sickness: Option<String>,
     pub incidents: BTreeMap<String, u64>,

@@ -108,6 +108,7 @@ impl Backing {
             Op::List(name) => return self.list(name).map(Output::Names),
             Op::Lookup(name) => self.look_up(name)?,
             Op::Touch(name) => drop(self.touch(name)?),
+            Op::Date(name, date) => self.set_date(name, *date)?,
             Op::Stat(name) => return self.stat(name).map(Output::Stat),
             Op::StatOpen(anchor) => return stat_of(descriptor(anchor)?).map(Output::Stat),
             Op::Read { name, offset, len } => {

@@ -9,7 +9,7 @@ use rustix::fs::{self, AtFlags, Mode};
 use super::dirents::names_in;
 use super::root::{DESCRIPTION, Description, KEY, write_new};
 use super::{Backing, random_bytes};
-use crate::format::layout::{DIRS, FILES, Name, POINTERS, READERS};
+use crate::format::layout::{DIRS, FILES, Name, POINTERS, READERS, SPILLS};
 use crate::format::listing::Item;
 use crate::{Context, FileKey, RankId, Result};
 
@@ -114,7 +114,7 @@ impl Backing {
 
 /// A backing that was full at its first mount may never have had the others.
 fn is_always_made(name: &str) -> bool {
-    ![POINTERS, READERS].contains(&name)
+    ![POINTERS, READERS, SPILLS].contains(&name)
 }
 
 /// Keeps the state that one live rank depends on from looking unused.

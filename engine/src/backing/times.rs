@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, StatxTimestamp, utimensat};
+use rustix::fs::{AtFlags, StatxTimestamp, Timespec, Timestamps, UTIME_OMIT, utimensat};
 
 use super::dirents::stat_afresh;
 use super::{Backing, TOUCH};
 use crate::format::layout::{Name, TEMP};
-use crate::{Context, Result};
+use crate::{Context, Date, Result};
 
 pub(super) fn time_of(stamp: StatxTimestamp) -> SystemTime {
     UNIX_EPOCH + Duration::new(stamp.tv_sec.clamp(0, 1 << 60) as u64, stamp.tv_nsec)
@@ -19,6 +19,14 @@ impl Backing {
         utimensat(&self.state, name.as_str(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW)
             .context(|| format!("cannot touch {name}"))?;
         self.modified(name)
+    }
+
+    pub(super) fn set_date(&self, name: &Name, date: Date) -> rustix::io::Result<()> {
+        let (tv_sec, nanos) = date.split();
+        let last_modification = Timespec { tv_sec, tv_nsec: nanos.into() };
+        let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+        let times = Timestamps { last_access, last_modification };
+        utimensat(&self.state, name.as_str(), &times, AtFlags::SYMLINK_NOFOLLOW)
     }
 
     pub fn modified(&self, name: &Name) -> Result<SystemTime> {

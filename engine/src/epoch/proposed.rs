@@ -11,7 +11,7 @@ use crate::format::envelope::Enveloped;
 use crate::format::frame::{Block, Frame, Member, Moment, State, Unconfirmed, Work};
 use crate::format::index::Entry;
 use crate::format::listing::Phase;
-use crate::{RankId, Stamp, StreamId};
+use crate::{Date, RankId, Stamp, StreamId};
 
 pub struct Proposed {
     pub state: State,
@@ -27,6 +27,8 @@ pub struct Proposed {
     pub partial: bool,
     /// The index is told that the file was cut short.
     pub truncates: bool,
+    /// The `mtime` that the file gets once it is written. With none it keeps the time of that write.
+    pub date: Option<Date>,
 }
 
 /// What a cut, and the epoch that came of it, achieved.
@@ -77,8 +79,18 @@ impl Proposed {
         next.unconfirmed.retain(|writer| !unconfirmed.contains(&writer.rank));
         next.unconfirmed
             .extend(unconfirmed.iter().map(|&rank| Unconfirmed { rank, epoch: state.epoch }));
-        let (rows, index, progress, attended, partial, truncates) = Default::default();
-        Self { state: next, work: Work::None, rows, index, progress, attended, partial, truncates }
+        let (rows, index, progress, attended, partial, truncates, date) = Default::default();
+        Self {
+            state: next,
+            work: Work::None,
+            rows,
+            index,
+            progress,
+            attended,
+            partial,
+            truncates,
+            date,
+        }
     }
 
     pub fn changes(&self, current: &State) -> bool {
@@ -215,6 +227,10 @@ impl Proposed {
         if self.work == Work::None {
             return;
         }
+        // Late records are news to whoever has looked at the file since they were appended.
+        let dates = inputs.iter().filter(|input| input.bytes() > 0);
+        let dates = dates.map(|it| it.summary.date.filter(|_| it.late_before == Stamp::MIN));
+        self.date = dates.reduce(|a, b| a.zip(b).map(|(a, b)| a.max(b))).flatten();
         let mut answered = inputs.iter().peekable();
         for (number, member) in self.state.members.iter_mut().enumerate() {
             let behind = |input: &Input| {

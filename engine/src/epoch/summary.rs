@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::Estimate;
 use crate::journal::RecordInfo;
-use crate::{RankId, Stamp, StreamId};
+use crate::{Date, RankId, Stamp, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
@@ -31,6 +31,10 @@ pub struct Summary {
     pub more: Option<Stamp>,
     /// All of the digests' records, if they are so few that their builder need not ask for them.
     pub fetched: Option<Fetched>,
+    /// Of the stream's last append, if that is known.
+    pub date: Option<Date>,
+    /// It has records that an edit which lengthens the file would move from the offsets that they named.
+    pub placed: bool,
 }
 
 /// Records from a position on, and their bytes if there are few.

@@ -14,11 +14,12 @@ pub const LOST: &str = "lost+found";
 pub const PEERS: &str = "peers";
 pub const POINTERS: &str = "pointers";
 pub const READERS: &str = "readers";
+pub const SPILLS: &str = "spills";
 pub const STAGE: &str = "stage";
 pub const TEMP: &str = "tmp";
 
 /// The directories in `.plait/`. Those that a mount needs come first, in case there is no room for all.
-pub const DIRS: [&str; 7] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS];
+pub const DIRS: [&str; 8] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS, SPILLS];
 
 /// A path below `.plait/`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -41,6 +42,11 @@ impl Name {
 
     pub fn stage(rank: RankId) -> Self {
         Self(format!("{STAGE}/{rank}"))
+    }
+
+    /// The start of a record that `rank` had no room for.
+    pub fn spill(rank: RankId, nonce: u64) -> Self {
+        Self(format!("{SPILLS}/{rank}.{nonce:x}"))
     }
 
     pub fn state(key: FileKey) -> Self {

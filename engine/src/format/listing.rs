@@ -11,7 +11,7 @@ use crate::{Epoch, File, FileId, FileKey, RankId};
 
 /// The name of the index. Renaming it is the compare-and-swap that decides an epoch: no name recurs,
 /// so a rank that has missed a decision cannot make one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Head {
     pub id: FileId,
     pub epoch: Epoch,
@@ -22,7 +22,7 @@ pub struct Head {
     pub phase: Phase,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
     /// The epoch's work may be unfinished. The main file is whole up to `written`.
     Writing { written: u64 },

@@ -15,6 +15,9 @@ pub const SEGMENT_HEADER: [u8; 8] =
     [b'P', b'L', b'J', b'S', VERSION as u8, (VERSION >> 8) as u8, LANES, 0];
 /// The feature bit for batches, and for lanes beside the segments.
 const LANES: u8 = 1;
+/// The feature bit of a segment that has had a [`Kind::Stub`], and the byte that has the bits.
+pub const SPILLS: u8 = 2;
+pub const FEATURES: usize = 6;
 pub const HEADER_LEN: usize = size_of::<Header>();
 pub const ALIGN: usize = 8;
 
@@ -35,6 +38,8 @@ pub enum Kind {
     Piece = 3,
     /// Several whole records.
     Batch = 4,
+    /// Stands for the first parts of a record, which have been spilled to the backing.
+    Stub = 5,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -70,7 +75,7 @@ pub struct Seal {
 /// Whether a segment is of a later version, or has a feature that this one lacks.
 pub fn is_too_new(segment: &[u8]) -> bool {
     let Some(mut header) = segment.first_chunk::<8>().copied() else { return false };
-    header[6] |= LANES;
+    header[FEATURES] = (header[FEATURES] | LANES) & !SPILLS;
     header[..4] == SEGMENT_HEADER[..4] && segment.len() > HEADER_LEN && header != SEGMENT_HEADER
 }
 
@@ -110,7 +115,7 @@ impl Header {
     /// The header at `offset`, if a sound one is there and its payload lies within the segment.
     pub fn parse(segment: &[u8], offset: usize) -> Option<(Kind, &Self)> {
         let (header, rest) = Self::ref_from_prefix(segment.get(offset..)?).ok()?;
-        let kind = [Kind::Stream, Kind::Part, Kind::Piece, Kind::Batch]
+        let kind = [Kind::Stream, Kind::Part, Kind::Piece, Kind::Batch, Kind::Stub]
             .into_iter()
             .find(|kind| *kind as u8 == header.kind)?;
         (header.len() <= rest.len() && header.check == header.expected_check(offset))
@@ -157,7 +162,11 @@ impl Header {
         self.len.get() as usize
     }
 
-    /// How many of the stream's bytes the entry has.
+    pub fn is_stub(&self) -> bool {
+        self.kind == Kind::Stub as u8
+    }
+
+    /// How many of the stream's bytes the entry has, unless it is a stub.
     pub fn span(&self) -> usize {
         if self.kind == Kind::Batch as u8 { self.part.get() as usize } else { self.len() }
     }

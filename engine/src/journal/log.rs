@@ -7,7 +7,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::batch::{self, Row};
-use super::entry::{HEADER_LEN, Header, SEGMENT_HEADER, footprint};
+use super::entry::{FEATURES, HEADER_LEN, Header, SEGMENT_HEADER, SPILLS, footprint};
+use super::spill::Spill;
 use crate::{Error, Result};
 
 /// The most unmerged entries, which bounds the memory that finds them. Past it the journal is full.
@@ -86,6 +87,8 @@ pub struct Log {
     pub overdraft: bool,
     /// Why the storage last gave no segment.
     pub storage_error: Option<Error>,
+    /// The spills of records that were merged or dropped, until they are removed.
+    pub spent_spills: Vec<Spill>,
 }
 
 impl Log {
@@ -110,6 +113,7 @@ impl Log {
             live_entries: 0,
             overdraft: false,
             storage_error: None,
+            spent_spills: Vec::new(),
         }
     }
 
@@ -138,6 +142,16 @@ impl Log {
         let (header, rest) =
             Header::ref_from_prefix(bytes).expect("a location is that of an entry");
         (header, &rest[..header.span()], batch::rows(&rest[..header.len()], header.span()))
+    }
+
+    /// What an entry stands for, if it is a stub.
+    pub fn spill(&self, at: Location) -> Option<Spill> {
+        self.header(at).is_stub().then(|| Spill::decode(self.payload(at)))?
+    }
+
+    /// How many of its stream's bytes an entry has, or stands for.
+    pub fn span(&self, at: Location) -> u64 {
+        self.spill(at).map_or_else(|| self.header(at).span() as u64, |spill| spill.len)
     }
 
     pub fn tail(&self) -> Option<Location> {
@@ -207,7 +221,11 @@ impl Log {
     pub fn push(&mut self, header: Header, payload: &[u8]) -> Location {
         let at = self.tail.expect("there is room");
         let offset = at.offset as usize;
-        let entry = &mut self.segment(at.segment).memory[offset..];
+        let memory = &mut self.segment(at.segment).memory;
+        if header.is_stub() {
+            memory[FEATURES] |= SPILLS;
+        }
+        let entry = &mut memory[offset..];
         entry[HEADER_LEN..][..payload.len()].copy_from_slice(payload);
         // With the header last, a kill leaves no header; a sound header on a bad payload is damage.
         compiler_fence(Ordering::SeqCst);
@@ -222,6 +240,14 @@ impl Log {
         self.segment(at.segment).live += size;
         self.live_bytes += size as u64;
         self.live_entries += 1;
+    }
+
+    /// Spends a part whose bytes no other entry has, or stands for.
+    pub fn discard(&mut self, at: Location) {
+        if let Some(spill) = self.spill(at) {
+            self.spent_spills.push(spill);
+        }
+        self.spend(at);
     }
 
     pub fn spend(&mut self, at: Location) {

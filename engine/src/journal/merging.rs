@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::stream::Stream;
 use super::{Host, Journal, RecordInfo, StreamInfo};
-use crate::{Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
+use crate::{Date, Epoch, Error, FileId, FileKey, RankId, Result, Stamp, StreamId};
 
 const ENTRIES_PER_LOCK: usize = 2048;
 const BYTES_PER_LOCK: u64 = 256 << 10;
@@ -19,6 +19,9 @@ pub(crate) struct Backlog {
     pub pending: u64,
     pub end: u64,
     pub merged: u64,
+    /// Of the newest record, and of the last append.
+    pub stamp: Stamp,
+    pub date: Option<Date>,
     pub in_use: bool,
     pub opens: u64,
     /// The journal needs room, or is being shut.
@@ -93,6 +96,8 @@ impl Journal {
                 pending: stream.pending() + u64::from(lagging),
                 end: if lagging { u64::MAX } else { stream.end },
                 merged,
+                stamp: stream.last_stamp,
+                date: stream.date,
                 in_use: stream.handles > 0 && !shut,
                 opens,
                 pressed,
@@ -188,12 +193,20 @@ impl Journal {
         Ok(bytes)
     }
 
-    /// An epoch has finished with the stream merged up to `mark`, and the file `file_len` long.
-    pub(crate) fn advance(&self, id: StreamId, mark: u64, file_len: u64, current: Option<Epoch>) {
+    /// An epoch has finished with the stream merged up to `mark`, and the file `file_len` long. Unless the
+    /// rank has missed a truncation, `current` has its number, and whether the file has no other stream.
+    pub(crate) fn advance(
+        &self,
+        id: StreamId,
+        mark: u64,
+        file_len: u64,
+        current: Option<(Epoch, bool)>,
+    ) {
         self.inner.lock().with(id, |stream, log| {
             stream.seal_recovered(log, mark);
-            (stream.merged, stream.file_len, stream.current) =
-                (stream.merged.max(mark), file_len, current);
+            (stream.merged, stream.file_len) = (stream.merged.max(mark), file_len);
+            stream.current = current.map(|(epoch, _)| epoch);
+            stream.alone = current.is_some_and(|(_, alone)| alone);
         });
         self.release(id, mark);
     }

@@ -1,22 +1,27 @@
 //! A rank's journal: mapped segments that take appends at once, and keep them until they are merged.
 //!
-//! This file is the writers' side. `merging.rs` is the protocol's side.
+//! This file is the writers' side. `merging.rs` and `spill.rs` are the protocol's side.
 
 mod batch;
 mod dir;
 mod entry;
 mod files;
+mod fragments;
 mod lanes;
 mod log;
 mod merging;
+mod placement;
 mod records;
 mod recover;
 mod room;
+mod spill;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -29,10 +34,12 @@ use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
 pub use self::records::{Append, MAX_HELD_LINE, MAX_WRITE, More};
 pub use self::recover::Damage;
+pub(crate) use self::spill::Spill;
 use self::stream::Stream;
 pub use self::stream::{Call, Host, Inquiry, RecordInfo, Source, StreamInfo};
+pub use self::text::is_text;
 use crate::format::listing::Head;
-use crate::{Error, FileId, FileKey, Losses, Stamp, StreamId};
+use crate::{Calendar, Date, Error, FileId, FileKey, Losses, Stamp, StreamId};
 
 /// Why an append was not taken. Nothing of it is in the journal.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +48,8 @@ pub enum Refusal {
     Full,
     /// The stream has ended, because its file's state was removed: open another.
     Stale,
+    /// The write named an offset, and the file's end has since been moved by an edit.
+    Stretched,
     /// Call [`Journal::abandon`], and give the writer this error.
     Failed(Error),
 }
@@ -59,8 +68,19 @@ pub struct Usage {
     pub lanes: usize,
 }
 
+/// How a file will be once the records that are known of are merged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Tally {
+    pub len: u64,
+    /// Of the last append, if that is known.
+    pub date: Option<Date>,
+    /// If not, the backing shows all there is.
+    pub unmerged: bool,
+}
+
 pub struct Journal {
     pub losses: Losses,
+    pub calendar: Arc<Calendar>,
     inner: Mutex<Inner>,
     room: Condvar,
     lanes_stirred: Condvar,
@@ -79,6 +99,9 @@ struct Inner {
     woken: BTreeSet<(FileKey, StreamId)>,
     waker: Box<dyn Fn() + Send>,
     appended: (u64, u64),
+    calendar: Arc<Calendar>,
+    /// Why spills have lately failed.
+    spill_error: Option<Error>,
 }
 
 impl Journal {
@@ -90,10 +113,8 @@ impl Journal {
     /// Takes a handle on the stream that this rank already has for a file, provided that the rank has
     /// missed nothing that `head` shows to be finished. `len` is the file's visible length.
     pub fn reopen(&self, key: FileKey, head: &Head, len: u64) -> Option<StreamId> {
-        let finished = head.epoch.0.saturating_sub(u64::from(!head.is_finished()));
         let mut inner = self.inner.lock();
-        let stream = inner.open_stream(key, head.id)?;
-        stream.current.filter(|current| current.0 >= finished)?;
+        let stream = inner.open_stream(key, head.id).filter(|stream| stream.is_current(head))?;
         // Nothing forbids a change from outside while the file is closed and merged.
         if stream.handles == 0 && stream.places.is_empty() {
             stream.file_len = len;
@@ -112,6 +133,9 @@ impl Journal {
         if append.bytes.is_empty() {
             return Ok(());
         }
+        if !append.continues && inner.stream_and_log(id.serial).0.placement.refuses(append) {
+            return Err(Refusal::Stretched);
+        }
         if !matches!(append.more, More::No) {
             // Another thread's records must not come between the pieces in their shared draft.
             inner.revoke_sources(id, false, |source| source == append.source);
@@ -120,8 +144,11 @@ impl Journal {
             return Err(inner.shortage(id.serial));
         }
         let outcome = inner.append(id.serial, append);
-        inner.stream_and_log(id.serial).0.starved = outcome == Err(Refusal::Full);
+        let stream = inner.stream_and_log(id.serial).0;
+        stream.starved = outcome == Err(Refusal::Full);
         if outcome.is_ok() {
+            stream.date = stream.date.max(Some(append.date));
+            stream.placement.note(append);
             inner.appended.0 += u64::from(!append.continues);
             inner.appended.1 += append.bytes.len() as u64;
         }
@@ -167,7 +194,7 @@ impl Journal {
     /// Makes records of all that is held for one handle, and says whether the stream has any to merge.
     pub fn seal_handle(&self, id: StreamId, handle: u64, now: Stamp) -> bool {
         let mut inner = self.inquired(id, |source| source.handle == handle);
-        inner.seal_handle(id, handle, now);
+        inner.seal_sources(id, now, |source| source.handle == handle);
         inner.stream(id).is_some_and(|stream| stream.pending() > 0)
     }
 
@@ -179,25 +206,30 @@ impl Journal {
                 stream.end_call(log);
             }
         });
-        inner.seal_handle(id, handle, now);
+        inner.seal_sources(id, now, |source| source.handle == handle);
         inner.with(id, |stream, _| {
             stream.refused.retain(|source, _| source.handle != handle);
+            stream.buffered.remove(&handle);
             stream.handles = stream.handles.saturating_sub(1);
         });
     }
 
-    /// The length that a file will reach once this rank's records are merged, if it has any.
-    pub fn promised_len(&self, key: FileKey) -> Option<u64> {
-        let inner = self.drained();
-        let stream = inner.streams.get(inner.open.get(&key)?)?;
-        let unmerged = stream.end - stream.merged.min(stream.end) + stream.held_bytes;
-        (unmerged > 0).then_some(stream.file_len + unmerged)
-    }
-
-    /// When a file was last appended to through a lane.
-    pub fn last_bypassed(&self, key: FileKey) -> Option<Stamp> {
-        let inner = self.inner.lock();
-        Some(inner.streams.get(inner.open.get(&key)?)?.last_append)
+    /// What this rank alone knows of a file, if it appends to it. Also says whether, as of `head`, no
+    /// other rank can have anything to add.
+    pub fn tally(&self, key: FileKey, head: &Head) -> Option<(Tally, bool)> {
+        let id = self.inner.lock().open_stream(key, head.id)?.info.id;
+        let mut inner = self.inquired(id, |_| true);
+        let stalled = inner.lanes.stalled;
+        inner.with(id, |stream, log| {
+            stream.end_call_if_returned(log);
+            let unmerged = stream.end.saturating_sub(stream.merged);
+            let tally = Tally {
+                len: stream.file_len + unmerged,
+                date: stream.date,
+                unmerged: unmerged > 0,
+            };
+            (tally, stream.alone && stream.is_current(head) && !stalled)
+        })
     }
 
     pub fn usage(&self) -> Usage {
@@ -236,6 +268,12 @@ impl Journal {
 }
 
 impl Stream {
+    /// Whether this rank has missed nothing that `head` shows to be finished.
+    fn is_current(&self, head: &Head) -> bool {
+        let finished = head.epoch.0.saturating_sub(u64::from(!head.is_finished()));
+        self.current.is_some_and(|current| current.0 >= finished)
+    }
+
     fn take_handle(&mut self) -> StreamId {
         self.handles += 1;
         self.opens += 1;
@@ -268,14 +306,18 @@ impl Inner {
     ) -> Option<T> {
         self.stream(id)?;
         let (stream, log) = self.stream_and_log(id.serial);
+        let spent = log.spent_spills.len();
         let outcome = change(stream, log);
+        if log.spent_spills.len() > spent {
+            (self.waker)();
+        }
         self.wake_if_due(id);
         Some(outcome)
     }
 
-    fn seal_handle(&mut self, id: StreamId, handle: u64, now: Stamp) {
-        let lagging = self.revoke_sources(id, true, |source| source.handle == handle);
-        let chosen = |source: Source| source.handle == handle && !lagging.contains(&source);
+    fn seal_sources(&mut self, id: StreamId, now: Stamp, chosen: impl Fn(Source) -> bool) {
+        let lagging = self.revoke_sources(id, true, &chosen);
+        let chosen = |source: Source| chosen(source) && !lagging.contains(&source);
         self.with(id, |stream, log| stream.seal_drafts(log, now, chosen));
     }
 

@@ -9,12 +9,16 @@ use rustix::io::Errno;
 use super::entry::{Header, Kind};
 use super::log::{Location, Log};
 use super::stream::{Call, Draft, Inquiry, OpenCall, Place, Source, Stream};
+use super::text::ends_buffer_in_line;
 use super::{Inner, Refusal};
 use crate::format::Writer;
-use crate::{Error, Stamp};
+use crate::{Date, Error, Stamp};
 
 /// The longest `write` that is kept whole.
 pub const MAX_WRITE: u64 = 256 << 20;
+
+/// The longest record. A frame must list all of its blocks.
+const MAX_RECORD: u64 = 1 << 40;
 
 /// A partial line longer than this is merged as it is.
 pub const MAX_HELD_LINE: u64 = 1 << 20;
@@ -32,6 +36,9 @@ pub struct Append<'a> {
     pub writer: Writer,
     pub records: Records,
     pub stamp: Stamp,
+    pub date: Date,
+    /// For a write that named an offset: see [`Journal::stretches`](super::Journal::stretches).
+    pub stretches: Option<u64>,
     pub bytes: &'a [u8],
     /// The previous piece from this source belongs to the same call.
     pub continues: bool,
@@ -48,6 +55,8 @@ impl<'a> Append<'a> {
             writer,
             records: Records::Writes,
             stamp,
+            date: Date(stamp.0),
+            stretches: None,
             bytes,
             continues: false,
             more: More::No,
@@ -69,13 +78,14 @@ impl Inner {
         if !continues {
             stream.end_call(log);
         }
-        let whole = stream.whole_records_in(append.records, append.bytes);
+        let records = stream.rule_for(append, continues);
+        let whole = stream.whole_records_in(records, append.bytes);
         let simple = whole == append.bytes.len() && whole <= log.geometry.max_part();
         if simple && matches!(append.more, More::No) && !stream.drafts.contains_key(&append.source)
         {
             return self.append_record(serial, append);
         }
-        self.hold(serial, append, whole, continues)?;
+        self.hold(serial, append, (records, whole), continues)?;
 
         let (stream, log) = self.stream_and_log(serial);
         stream.open_call = None;
@@ -109,7 +119,7 @@ impl Inner {
         self.make_room(serial, append.bytes.len())?;
         let (stream, log) = self.stream_and_log(serial);
         let mut header = Header::new(Kind::Part, serial, append.writer, append.bytes);
-        let seal = stream.next_seal(append.bytes.len(), append.stamp, true, true);
+        let seal = stream.next_seal(append.bytes.len() as u64, append.stamp, true, true);
         header.set_seal(seal);
         let at = stream.push(log, header, append.bytes);
         stream.places.push_back(Place { position: seal.position, at });
@@ -121,13 +131,13 @@ impl Inner {
         &mut self,
         serial: u64,
         append: &Append<'_>,
-        whole: usize,
+        (rule, whole): (Records, usize),
         continues: bool,
     ) -> Result<(), Refusal> {
         let (stream, log) = self.stream_and_log(serial);
         let (max_part, len) = (log.geometry.max_part(), append.bytes.len() as u64);
         let max_held = log.geometry.capacity() - 2 * log.geometry.segment_len as u64;
-        let stamp = append.stamp;
+        let (stamp, may_spill) = (append.stamp, rule == Records::Close);
         if !stream.drafts.contains_key(&append.source) {
             let number = stream.drafts_made.checked_add(1).unwrap_or(1);
             stream.drafts_made = number;
@@ -141,10 +151,15 @@ impl Inner {
             (draft.before_call, draft.call_len) = (draft.parts.len(), 0);
         }
         let (parts_before, mut ready) = (draft.parts.len(), draft.ready);
+        if rule == Records::Auto {
+            ready = (0, 0);
+        }
         let mut outcome = if draft.call_len + len > MAX_WRITE {
             Err(too_large("a single write is longer than 256 MiB"))
-        } else if draft.len + len > max_held {
-            Err(too_large("a record is larger than the journal can hold; raise journal.max_size"))
+        } else if draft.len + len > MAX_RECORD {
+            Err(too_large("a record is longer than 1 TiB"))
+        } else if len + if may_spill { draft.call_len } else { draft.len } > max_held {
+            Err(too_large("a write is larger than the journal can hold; raise journal.max_size"))
         } else {
             Ok(())
         };
@@ -167,9 +182,7 @@ impl Inner {
             let draft = stream.draft(append.source);
             draft.parts.push(at);
             draft.len += part.len() as u64;
-            if completes
-                || (append.records == Records::Lines && draft.len - ready.1 > MAX_HELD_LINE)
-            {
+            if completes || (rule == Records::Lines && draft.len - ready.1 > MAX_HELD_LINE) {
                 ready = (draft.parts.len(), draft.len);
             }
         }
@@ -181,6 +194,7 @@ impl Inner {
         }
         let draft = stream.draft(append.source);
         (draft.ready, draft.stamp) = (ready, stamp);
+        (draft.pid, draft.may_spill) = (append.writer.pid, may_spill);
         draft.call_len += len;
         Ok(())
     }
@@ -195,12 +209,47 @@ impl Stream {
         self.drafts.get_mut(&source).expect("the draft was just made")
     }
 
+    /// What `Auto` comes to for a piece. It stays `Auto` only for a first buffer, which is held whole.
+    fn rule_for(&mut self, append: &Append<'_>, continues: bool) -> Records {
+        let Append { source, records: Records::Auto, bytes, .. } = *append else {
+            return append.records;
+        };
+        if self.buffered.contains(&source.handle) {
+            return Records::Lines;
+        }
+        let draft = self.drafts.get(&source);
+        let (earlier, follows_buffer) = match draft {
+            Some(draft) if continues => (draft.call_len, draft.before_call > 0),
+            draft => (0, draft.is_some()),
+        };
+        if !ends_buffer_in_line(earlier, bytes) {
+            Records::Writes
+        } else if follows_buffer {
+            self.buffered.insert(source.handle);
+            Records::Lines
+        } else {
+            Records::Auto
+        }
+    }
+
+    /// Whether a whole call, with nothing held before it, is one record.
+    #[inline]
+    pub(super) fn is_record(&mut self, handle: u64, records: Records, bytes: &[u8]) -> bool {
+        match records {
+            Records::Auto if self.buffered.contains(&handle) => {
+                self.whole_records_in(Records::Lines, bytes) == bytes.len()
+            }
+            Records::Auto => !ends_buffer_in_line(0, bytes),
+            records => self.whole_records_in(records, bytes) == bytes.len(),
+        }
+    }
+
     /// How many of a piece's bytes complete records.
     #[inline]
-    pub(super) fn whole_records_in(&mut self, records: Records, bytes: &[u8]) -> usize {
+    fn whole_records_in(&mut self, records: Records, bytes: &[u8]) -> usize {
         match records {
             Records::Writes => bytes.len(),
-            Records::Close => 0,
+            Records::Close | Records::Auto => 0,
             Records::Lines => {
                 if let Some(newline) = memchr::memrchr(b'\n', bytes).filter(|at| *at > 0) {
                     self.uses_crlf = bytes[newline - 1] == b'\r';
@@ -218,7 +267,7 @@ impl Stream {
         let numbers = |parts: &[Location]| log.header(parts[parts.len() - 1]).draft();
         let chosen = |parts: &mut Vec<Location>| numbers(parts).0 == number;
         if let Some(parts) = self.recovered_drafts.extract_if(.., chosen).next() {
-            let len = parts.iter().map(|at| log.header(*at).len() as u64).sum();
+            let len = parts.iter().map(|at| log.span(*at)).sum();
             let parts_made = numbers(&parts).1;
             self.held_bytes += len;
             self.drafts
@@ -300,10 +349,10 @@ impl Stream {
         for at in draft.parts.drain(keep..) {
             // Recovery takes a gap in the numbers for damage.
             draft.parts_made -= 1;
-            let len = log.header(at).len() as u64;
+            let len = log.span(at);
             draft.len -= len;
             self.held_bytes -= len;
-            log.spend(at);
+            log.discard(at);
         }
         if draft.parts.is_empty() {
             self.drafts.remove(&source);

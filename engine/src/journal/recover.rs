@@ -7,13 +7,16 @@
 //! | a sound header on a bad payload | damage | reported |
 //! | a spent part | merged | nothing |
 //! | the same part twice | killed while gathering | one copy is dropped |
+//! | a stub, and parts that it stands for | killed while spilling | those parts are dropped |
 //! | a record's first parts sealed, the rest held | killed while sealing | sealed |
 //! | held parts | an unfinished line or `close` record | sealed as they are |
 //! | held pieces of a call that never returned | a fragment | to `lost+found` |
 //! | held parts from before a reboot | their seals may have been lost | to `lost+found` |
 //! | a record that lacks a part, or parts of an unknown stream | damage | to `lost+found` |
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -21,10 +24,11 @@ use super::batch;
 use super::entry::{ALIGN, HEADER_LEN, Header, Kind, SEGMENT_HEADER, footprint, is_too_new};
 use super::lanes::Lanes;
 use super::log::{Geometry, Location, Log, Memory, Storage};
+use super::spill::Spill;
 use super::stream::{Place, Stream};
 use super::{Host, Inner, Journal, StreamInfo};
 use crate::format::envelope::too_new;
-use crate::{FileId, RankId, Result, Stamp, StreamId};
+use crate::{Calendar, FileId, RankId, Result, Stamp, StreamId};
 
 /// A place in a segment where records were lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +80,7 @@ impl Journal {
         }
         // Serials count up from zero, so one that leaves no room to count on was never written.
         found.retain(|serial, _| *serial < 1 << 62);
+        let calendar = Arc::<Calendar>::default();
         let mut inner = Inner {
             log,
             lanes,
@@ -87,6 +92,8 @@ impl Journal {
             woken: BTreeSet::new(),
             waker: Box::new(|| ()),
             appended: (0, 0),
+            calendar: calendar.clone(),
+            spill_error: None,
         };
         for (serial, found) in found {
             inner.restore(serial, found, rank, now);
@@ -95,7 +102,7 @@ impl Journal {
         inner.log.trim();
         inner.replay_lanes(rank);
         let (losses, room, lanes_stirred) = Default::default();
-        Ok((Self { losses, inner: Mutex::new(inner), room, lanes_stirred }, damage))
+        Ok((Self { losses, calendar, inner: Mutex::new(inner), room, lanes_stirred }, damage))
     }
 }
 
@@ -122,10 +129,14 @@ fn scan(segment: u32, bytes: &[u8], found: &mut BTreeMap<u64, Found>, damage: &m
         } else if !header.is_spent() {
             damage.extend(unreadable_from.take().map(|offset| Damage { segment, offset }));
             let seal = header.seal();
-            let well_formed = kind != Kind::Batch
-                || (header.is_sealed()
-                    && (seal.first && seal.last && seal.position < 1 << 62)
-                    && batch::is_sound(batch::rows(payload, header.span()), header.span()));
+            let well_formed = match kind {
+                Kind::Batch => {
+                    (header.is_sealed() && seal.first && seal.last && seal.position < 1 << 62)
+                        && batch::is_sound(batch::rows(payload, header.span()), header.span())
+                }
+                Kind::Stub => Spill::decode(payload).is_some(),
+                _ => true,
+            };
             if !sound() || payload.is_empty() || !well_formed {
                 stream.broken.insert(header.draft().0);
                 damage.push(Damage { segment, offset });
@@ -155,8 +166,12 @@ impl Inner {
         // An interrupted gathering leaves two copies. The second must not come back at the next start.
         sealed.sort_by_key(|place| place.position);
         sealed.dedup_by(|copy, kept| copy.position == kept.position && spend_copy(log, copy.at));
-        held.sort_by_key(|(part, ..)| *part);
-        held.dedup_by(|copy, kept| copy.0 == kept.0 && copy.0.0 != 0 && spend_copy(log, copy.2));
+        // A stub has the number of the last part that it stands for.
+        held.sort_by_key(|(part, _, at)| Reverse((*part, log.header(*at).is_stub())));
+        held.dedup_by(|((draft, part), _, copy), (kept, _, at)| {
+            let covered = *draft == kept.0 && (*part == kept.1 || log.header(*at).is_stub());
+            covered && *draft != 0 && spend_copy(log, *copy)
+        });
         for at in sealed.iter().map(|place| place.at).chain(held.iter().map(|(.., at)| *at)) {
             log.keep(at);
         }
@@ -167,11 +182,10 @@ impl Inner {
         // The parts so far of a record whose last part has not come.
         let mut open: Vec<Place> = Vec::new();
         for place in sealed {
-            let (header, bytes, rows) = log.entry(place.at);
-            let (seal, len) = (header.seal(), bytes.len() as u64);
-            let follows = open.last().is_some_and(|last| {
-                last.position + log.header(last.at).len() as u64 == place.position
-            });
+            let (header, _, rows) = log.entry(place.at);
+            let (seal, len) = (header.seal(), log.span(place.at));
+            let follows = !header.is_stub()
+                && open.last().is_some_and(|it| it.position + log.span(it.at) == place.position);
             if seal.first || !follows {
                 strays.extend(open.drain(..).map(|place| place.at));
             }
@@ -181,7 +195,7 @@ impl Inner {
             }
             open.push(place);
             if seal.last {
-                stream.places.extend(open.drain(..));
+                open.drain(..).for_each(|place| stream.add_place(log, place));
                 (stream.end, stream.last_stamp) =
                     (place.position + len, rows.last().map_or(seal.stamp, batch::Row::stamp));
             }
@@ -233,8 +247,8 @@ impl Inner {
         let mut stream = Stream::new(StreamInfo { id, file: FileId::default(), ..of.clone() });
         stream.condemned = true;
         for at in strays {
-            stream.places.push_back(Place { position: stream.end, at: *at });
-            stream.end += self.log.header(*at).span() as u64;
+            stream.add_place(&self.log, Place { position: stream.end, at: *at });
+            stream.end += self.log.span(*at);
         }
         self.streams.insert(id.serial, stream);
         id

@@ -39,6 +39,9 @@ impl Inner {
         {
             return Refusal::Full;
         }
+        if self.longest_to_spill().is_some() {
+            return self.spill_error.clone().map_or(Refusal::Full, Refusal::Failed);
+        }
         let cause = self
             .streams
             .values()

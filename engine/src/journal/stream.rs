@@ -1,6 +1,6 @@
 //! One stream's unmerged records: where they lie in the log, in stream order.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::batch;
 use super::entry::{Header, Kind, Seal, footprint};
 use super::log::{Location, Log};
+use super::placement::Placement;
+use super::spill::Spill;
 use crate::format::Writer;
-use crate::{Epoch, Error, FileId, FileKey, Stamp, StreamId};
+use crate::{Date, Epoch, Error, FileId, FileKey, Stamp, StreamId};
 
 /// What a journal must say of a stream for any rank to merge it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +79,10 @@ pub struct Draft {
     pub before_call: usize,
     pub call_len: u64,
     pub stamp: Stamp,
+    /// The process that last added to it.
+    pub pid: u32,
+    /// It lasts until a close, however long it gets.
+    pub may_spill: bool,
 }
 
 /// The latest call, if it may not have returned. The kernel lets one call at a time append to a file.
@@ -99,13 +105,15 @@ pub struct Stream {
     announcement: Vec<u8>,
     announced: Option<u64>,
     pub places: VecDeque<Place>,
+    /// The places that are stubs, by position.
+    pub spills: BTreeMap<u64, Spill>,
     /// The position after the last sealed record.
     pub end: u64,
     /// The position before which records are freed. A batch stays until all of its are.
     pub released: u64,
     pub last_stamp: Stamp,
-    /// When a lane last brought bytes.
-    pub last_append: Stamp,
+    /// What the file's `mtime` should be for the latest append. A recovered stream has none.
+    pub date: Option<Date>,
     /// For a recovered stream: what to add to its stamps, and the latest that they can be.
     pub rebase: Option<(i64, Stamp)>,
     /// A recovered stream's drafts. They are sealed once its mark is known, since the journal may have
@@ -121,6 +129,9 @@ pub struct Stream {
     /// Writers whose record was dropped, and who have yet to be told.
     pub refused: BTreeMap<Source, Error>,
     pub uses_crlf: bool,
+    /// The handles that were seen to flush buffers of text.
+    pub buffered: BTreeSet<u64>,
+    pub placement: Placement,
 
     pub handles: u32,
     pub opens: u64,
@@ -130,6 +141,8 @@ pub struct Stream {
     pub condemned: bool,
     /// The last finished epoch that this rank is sure to have kept up with.
     pub current: Option<Epoch>,
+    /// At that epoch it was the file's only stream.
+    pub alone: bool,
     /// The position merged, and the file's length at that point.
     pub merged: u64,
     pub file_len: u64,
@@ -186,21 +199,26 @@ impl Stream {
     }
 
     /// Gives the next `len` bytes of the stream to a part.
-    pub fn next_seal(&mut self, len: usize, stamp: Stamp, first: bool, last: bool) -> Seal {
+    pub fn next_seal(&mut self, len: u64, stamp: Stamp, first: bool, last: bool) -> Seal {
         self.last_stamp = self.last_stamp.max(stamp);
         let position = self.end;
-        self.end += len as u64;
+        self.end += len;
         Seal { position, stamp: self.last_stamp, first, last }
     }
 
     /// Makes one record of held parts. It takes no room, so closing a file never waits.
     pub fn seal(&mut self, log: &mut Log, parts: &[Location], stamp: Stamp) {
         for (number, at) in parts.iter().enumerate() {
-            let header = log.header_mut(*at);
-            let seal = self.next_seal(header.len(), stamp, number == 0, number + 1 == parts.len());
-            header.set_seal(seal);
-            self.places.push_back(Place { position: seal.position, at: *at });
+            let seal = self.next_seal(log.span(*at), stamp, number == 0, number + 1 == parts.len());
+            log.header_mut(*at).set_seal(seal);
+            self.add_place(log, Place { position: seal.position, at: *at });
         }
+    }
+
+    /// For a part that may be a stub.
+    pub fn add_place(&mut self, log: &Log, place: Place) {
+        self.spills.extend(log.spill(place.at).map(|spill| (place.position, spill)));
+        self.places.push_back(place);
     }
 
     /// Makes records of a recovered stream's drafts, after the position that it is known to have reached.
@@ -215,7 +233,7 @@ impl Stream {
     /// Writes the `payload` of a batch, whose records are its first `span` bytes. There must be room.
     pub fn push_batch(&mut self, log: &mut Log, writer: Writer, payload: &[u8], span: usize) {
         let rows = batch::rows(payload, span);
-        let seal = self.next_seal(span, rows[0].stamp(), true, true);
+        let seal = self.next_seal(span as u64, rows[0].stamp(), true, true);
         self.last_stamp = rows[rows.len() - 1].stamp();
         let mut header =
             Header::new(Kind::Batch, self.info.id.serial, writer, payload).spanning(span);
@@ -229,7 +247,7 @@ impl Stream {
         let mut spans: Vec<Range<u64>> = Vec::new();
         for place in &self.places {
             let start = place.position.max(from).max(self.released);
-            let end = to.min(place.position + log.header(place.at).span() as u64);
+            let end = to.min(place.position + log.span(place.at));
             match spans.last_mut().filter(|span| span.end == start) {
                 _ if start >= end => {}
                 Some(span) => span.end = end,
@@ -289,7 +307,7 @@ impl Stream {
                 let (header, _, rows) = log.entry(first.at);
                 if rows.is_empty() {
                     let rest = parts.by_ref().map(|place| log.header(place.at));
-                    return Some((first.position, self.join(header, rest)?));
+                    return Some((first.position, self.join(first.position, header, rest)?));
                 }
                 reading = Some((first.position, header.writer(), rows, 0));
             }
@@ -299,11 +317,15 @@ impl Stream {
     /// Describes the record that starts with `header`, and takes its other parts from `rest`.
     fn join<'a>(
         &self,
+        position: u64,
         mut header: &'a Header,
         mut rest: impl Iterator<Item = &'a Header>,
     ) -> Option<RecordInfo> {
         let (stamp, writer) = (self.rebased(header.seal().stamp), header.writer());
         let mut record = RecordInfo { stamp, len: header.len() as u64, crc: header.crc(), writer };
+        if header.is_stub() {
+            (record.len, record.crc) = self.spills.get(&position).map(|it| (it.len, it.crc))?;
+        }
         while !header.seal().last {
             header = rest.next()?;
             let mut crc = crc32fast::Hasher::new_with_initial_len(record.crc, record.len);
@@ -323,6 +345,7 @@ impl Stream {
         for place in self.places.range(first..) {
             let rest = from
                 .checked_sub(place.position)
+                .filter(|_| !log.header(place.at).is_stub())
                 .and_then(|skip| log.entry(place.at).1.get(skip as usize..));
             let Some(rest) = rest.filter(|_| from < to) else { return };
             let wanted = &rest[..rest.len().min((to - from) as usize)];
@@ -341,7 +364,8 @@ impl Stream {
             (count, self.released) = (count - 1, self.released.max(to));
         }
         for place in self.places.drain(..count.min(limit)) {
-            log.spend(place.at);
+            self.spills.remove(&place.position);
+            log.discard(place.at);
         }
         if self.places.is_empty() {
             self.places.shrink_to(1024);

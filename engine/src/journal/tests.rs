@@ -4,6 +4,7 @@ mod lanes;
 mod recovery;
 mod room;
 mod rules;
+mod spills;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

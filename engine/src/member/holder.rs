@@ -4,10 +4,12 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use rustix::io::Errno;
 
 use super::route::Router;
-use super::table::{Member, Members, Status};
+use super::spills;
+use super::table::{Member, Members};
 use crate::env::Env;
 use crate::epoch::{Fetched, Limits, Standing, Summary, Window, digest};
 use crate::format::frame::Moment;
@@ -15,8 +17,8 @@ use crate::format::layout::Name;
 use crate::peers::Wait;
 use crate::settings::MAX_BLOCK;
 use crate::store::Op;
-use crate::wire::{Cut, Marked, Notice, Reply};
-use crate::{Error, FileKey, Result, Stamp, StreamId};
+use crate::wire::{Cut, Extent, Marked, Notice, Reply};
+use crate::{Error, File, FileKey, Result, Stamp, StreamId};
 
 /// A stream that cannot be summed up now is left out, like that of a rank that did not answer.
 pub async fn answer_cut(env: &Env, members: &Members, cut: &Cut) -> Vec<Summary> {
@@ -37,9 +39,7 @@ async fn sum_up(
     &Marked { stream, mark, voided }: &Marked,
 ) -> Result<Option<Summary>> {
     let closed = Summary { stream, from: mark, ..Summary::default() };
-    let is_live =
-        |member: &Member| member.file() == file && !matches!(member.status(), Status::Gone { .. });
-    let Some(member) = members.get(file.key, stream).filter(|it| is_live(it)) else {
+    let Some(member) = members.live(file, stream) else {
         return Ok(Some(closed));
     };
     member.state.with(|state| (state.cuts, state.crowded) = (state.cuts + 1, terms.crowd));
@@ -50,7 +50,7 @@ async fn sum_up(
     let from = match voided {
         // Only one cut waits for that, since this rank's view of the backing may hang.
         Some(_) if member.saving.is_taken() => return Ok(None),
-        Some(moment) => void(env, &member, mark, moment).await?,
+        Some(moment) => void(env, members, &member, mark, moment).await?,
         None => mark,
     };
     // Held bytes are stamped with this, and later records can have no earlier stamp.
@@ -58,25 +58,59 @@ async fn sum_up(
     let Some(to) = env.journal.cut(stream, mark, until, terms.seal_held) else {
         return Ok(Some(closed));
     };
-    let in_use = env.journal.backlog(stream).is_some_and(|backlog| backlog.in_use);
+    let placed = terms.stretch && env.journal.stretch(stream, from, env.runtime.now());
+    let (in_use, date) =
+        env.journal.backlog(stream).map_or((false, None), |it| (it.in_use, it.date));
     let standing = if in_use { Standing::Open } else { Standing::Idle };
     let Some(Limits { bytes, records }) = terms.limits else {
         return Ok(Some(Summary { standing, from: from.max(to), ..closed }));
     };
+    // A share that cannot be built would hold up every other stream.
+    if bytes > 0 && !env.journal.spills(stream, from, to).is_empty() {
+        if member.saving.is_taken() || member.state.get().benched_until > Some(env.runtime.now()) {
+            return Ok(None);
+        }
+        let _alone = member.saving.acquire(1).await;
+        if !spills::check(env, members, &member, from..to).await? {
+            return Ok(Some(closed));
+        }
+    }
     let run = env.journal.describe(stream, from, to, records as usize, bytes);
     let (from, more, digests) = (run.from, run.more, digest(&run.records, terms.grain));
     let len = digests.iter().map(|digest| digest.bytes).sum();
-    let bytes = (1..=terms.inline).contains(&len).then(|| read(env, stream, from, len));
+    let bytes = (1..=terms.inline).contains(&len).then(|| spills::read(env, &member, from, len));
     let (host, records) = (member.info.host.name.clone(), run.records);
-    let fetched = bytes.transpose()?.map(|bytes| Fetched { host, from, records, bytes });
-    Ok(Some(Summary { stream, standing, from, digests, more, fetched }))
+    let bytes = OptionFuture::from(bytes).await.transpose()?;
+    let fetched = bytes.map(|bytes| Fetched { host, from, records, bytes });
+    Ok(Some(Summary { stream, standing, from, digests, more, fetched, date, placed }))
 }
 
-pub fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result<Reply> {
+/// How far each of the streams reaches, of those that have not ended.
+pub fn extents(env: &Env, members: &Members, file: File, streams: &[Marked]) -> Vec<Extent> {
+    let extent = |&Marked { stream, mark, voided }: &Marked| {
+        let (member, backlog) = (members.live(file, stream)?, env.journal.backlog(stream)?);
+        // A recovered stream may have gaps, and drafts that the first cut seals.
+        let is_plain = stream.rank == env.me && voided.is_none() && !member.state.get().voided;
+        let end = Some(backlog.end.max(mark)).filter(|end| is_plain && *end < u64::MAX);
+        Some(Extent {
+            stream,
+            end,
+            stamp: backlog.stamp,
+            date: backlog.date,
+            epoch: member.epoch(),
+        })
+    };
+    streams.iter().filter_map(extent).collect()
+}
+
+fn gone() -> Error {
+    Error::new(Errno::AGAIN, "the records were merged meanwhile")
+}
+
+pub async fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result<Reply> {
     let Router { env, members, .. } = router;
-    let gone = || Error::new(Errno::AGAIN, "the records were merged meanwhile");
     let Window { stream, from, to, after, until } = window;
-    let host = members.get(key, stream).ok_or_else(gone)?.info.host.name.clone();
+    let member = members.get(key, stream).ok_or_else(gone)?;
     let position = |time| Some(env.journal.cut(stream, from, time, false)?.min(to).max(from));
     let from = after.map_or(Some(from), position).ok_or_else(gone)?;
     let len = position(until).ok_or_else(gone)?.saturating_sub(from);
@@ -84,15 +118,21 @@ pub fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> Result
     if records.iter().map(|record| record.len).sum::<u64>() != len {
         return Err(gone());
     }
-    let bytes = if len <= most { read(env, stream, from, len)? } else { Bytes::new() };
-    Ok(Reply::Fetched(Fetched { host, from, records, bytes }))
+    let bytes = spills::read(env, &member, from, if len <= most { len } else { 0 }).await?;
+    Ok(Reply::Fetched(Fetched { host: member.info.host.name.clone(), from, records, bytes }))
 }
 
-pub fn read(env: &Env, stream: StreamId, from: u64, len: u64) -> Result<Bytes> {
+pub async fn read(
+    router: &Router,
+    (key, stream): (FileKey, StreamId),
+    from: u64,
+    len: u64,
+) -> Result<Bytes> {
     if len > MAX_BLOCK {
         return Err(Error::new(Errno::PROTO, "a rank asked for more than a block"));
     }
-    Ok(env.journal.read(stream, from, len as usize)?.into())
+    let member = router.members.get(key, stream).ok_or_else(gone)?;
+    spills::read(&router.env, &member, from, len).await
 }
 
 pub fn take_unwritten(env: &Env, Notice { file, streams, .. }: &Notice) {
@@ -107,7 +147,13 @@ pub fn take_unwritten(env: &Env, Notice { file, streams, .. }: &Notice) {
 }
 
 /// Saves the records from before a truncation that this rank missed, and gives the position after them.
-async fn void(env: &Env, member: &Member, mark: u64, moment: Moment) -> Result<u64> {
+async fn void(
+    env: &Env,
+    members: &Members,
+    member: &Member,
+    mark: u64,
+    moment: Moment,
+) -> Result<u64> {
     let (_alone, stream) = (member.saving.acquire(1).await, member.info.id);
     if let Some((_, saved)) = member.state.get().saved.filter(|(of, _)| *of == moment) {
         return Ok(saved.max(mark));
@@ -121,15 +167,18 @@ async fn void(env: &Env, member: &Member, mark: u64, moment: Moment) -> Result<u
         clock.map_or(heard, |clock| clock.skew().to_ours(moment.stamp))
     };
     let to = env.journal.cut(stream, mark, until, false).unwrap_or(mark).max(mark);
+    spills::check(env, members, member, mark..to).await?;
     save(env, member, mark..to, "was truncated").await?;
     member.state.with(|state| state.saved = Some((moment, to)));
     Ok(to)
 }
 
 /// Empties a stream that its file no longer has.
-pub(super) async fn set_aside(env: &Env, member: &Member, discard: bool) -> Result<()> {
+pub(super) async fn set_aside(router: &Router, member: &Member, discard: bool) -> Result<()> {
+    let Router { env, members, .. } = router;
     let _alone = member.saving.acquire(1).await;
     if !discard {
+        spills::check(env, members, member, 0..u64::MAX).await?;
         save(env, member, 0..u64::MAX, "was removed, or its state or journal is damaged,").await?;
     }
     env.journal.release(member.info.id, u64::MAX);
@@ -145,7 +194,7 @@ async fn save(env: &Env, member: &Member, span: Range<u64>, what_happened: &str)
         for at in span.clone().step_by(MAX_BLOCK as usize) {
             let len = MAX_BLOCK.min(span.end - at);
             let _memory = env.stage.buffers.acquire(len).await;
-            let bytes = read(env, info.id, at, len)?;
+            let bytes = spills::read(env, member, at, len).await?;
             env.disk.run(Op::create(name.clone(), at - span.start, bytes)).await?;
         }
         env.disk.run(Op::SyncName(name.clone())).await?;

@@ -3,9 +3,11 @@
 pub mod holder;
 mod opening;
 mod route;
+mod spills;
 mod table;
 pub mod tend;
 
 pub use self::opening::Opener;
 pub use self::route::Router;
+pub use self::spills::Spiller;
 pub use self::table::Member;

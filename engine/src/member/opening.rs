@@ -120,7 +120,8 @@ impl Opener {
             store.run(Op::create(dir.join(head), 0, snapshot.encode())).await
         };
         if store.place_state((file.key, env.disk.temp()), &[head, Item::Pin(pin)], fill).await? {
-            let notice = Notice { file, epoch, owner: None, len, shared: false, streams };
+            let notice =
+                Notice { file, epoch, owner: None, len, shared: false, alone: true, streams };
             self.router.members.take_notice(&notice);
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::journal::StreamInfo;
 use crate::owner::Owners;
 use crate::runtime::{Semaphore, Shared, Signal};
 use crate::wire::Notice;
-use crate::{Epoch, File, FileId, FileKey, RankId, StreamId};
+use crate::{Epoch, File, FileId, FileKey, RankId, Stamp, StreamId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Status {
@@ -36,13 +36,15 @@ pub struct State {
     /// Counts the cuts that have reached the member, and whether the last was of a crowd.
     pub cuts: u64,
     pub crowded: bool,
+    /// A spill could not be read. Until then the stream is left out of cuts, so that others are merged.
+    pub benched_until: Option<Stamp>,
 }
 
 #[derive(Default)]
 pub struct Member {
     pub info: StreamInfo,
     pub(super) state: Shared<State>,
-    /// Taken while records are being set aside.
+    /// Taken while records are being set aside, or their spills looked for.
     pub(super) saving: Semaphore,
     pub changed: Signal,
 }
@@ -111,13 +113,25 @@ impl Members {
         self.with_key(file.key).into_iter().filter(move |member| member.file() == file)
     }
 
+    /// A stream that is still part of `file`.
+    pub(super) fn live(&self, file: File, stream: StreamId) -> Option<Rc<Member>> {
+        let member = self.get(file.key, stream)?;
+        (member.file() == file && !matches!(member.status(), Status::Gone { .. })).then_some(member)
+    }
+
+    /// The rank that relays this one's petitions, if any does.
+    pub fn relay(&self, file: File) -> Option<RankId> {
+        self.of(file).find_map(|member| member.state.get().relay)
+    }
+
     /// Petitions go only to lower ids, so stale relays cannot form a circle.
     pub fn set_relay(&self, file: File, relay: Option<RankId>) {
         let relay = relay.filter(|relay| *relay < self.env.me);
         self.of(file).for_each(|member| member.state.with(|state| state.relay = relay));
     }
 
-    pub fn take_notice(&self, &Notice { file, epoch, owner, len, shared, ref streams }: &Notice) {
+    pub fn take_notice(&self, notice: &Notice) {
+        let &Notice { file, epoch, owner, len, shared, alone, ref streams } = notice;
         self.env.stage.finished(file, epoch);
         self.owners.heard_of(file, epoch);
         for member in self.of(file) {
@@ -128,7 +142,7 @@ impl Members {
                 (_, Some(listed)) => {
                     let (status, voided) = (Status::Joined(epoch), listed.voided.is_some());
                     member.state.with(|it| *it = State { status, owner, shared, voided, ..*it });
-                    let current = (!voided).then_some(epoch);
+                    let current = (!voided).then_some((epoch, alone));
                     self.env.journal.advance(member.info.id, listed.mark, len, current);
                     member.changed.raise();
                 }

@@ -36,7 +36,7 @@ async fn step(router: &Router, member: &Member, ask: Ask) -> Result<()> {
             }
         }),
         Status::Joined(_) => router.ask(member.file(), ask).await.map(drop),
-        Status::Gone { discard } => Box::pin(set_aside(env, member, discard)).await,
+        Status::Gone { discard } => Box::pin(set_aside(router, member, discard)).await,
     };
     env.journal.set_error(stream, outcome.clone().err());
     outcome.inspect_err(|error| env.report.error(error))

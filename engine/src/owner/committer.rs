@@ -20,7 +20,7 @@ use crate::runtime::backoff;
 use crate::stage::{Filling, Reserved, Zone};
 use crate::store::{Op, Swap};
 use crate::wire::{Answer, Request};
-use crate::{Error, RankId, Result};
+use crate::{Date, Error, RankId, Result};
 
 /// How far the head's epoch has come.
 enum Reached {
@@ -41,6 +41,8 @@ pub struct Committer {
     takeover: Option<Error>,
     /// Where bytes from outside go. Each epoch may meet some, so they share a file in `lost+found`.
     outside: Option<Saved>,
+    /// The `mtime` that the head's epoch has yet to give the file.
+    date: Option<Date>,
     /// There may be pins in the state directory that no frame refers to.
     pub untidy: bool,
 }
@@ -51,7 +53,8 @@ impl Committer {
             if tip.head.is_finished() { Vec::new() } else { tip.frame.writers.clone() };
         let decided = Reached::Decided(Decided { calls: Vec::new(), unconfirmed });
         let reached = if tip.head.phase == Phase::Resting { Reached::Written } else { decided };
-        Self { env, requests, tip, reached, reserved: None, takeover, outside: None, untidy: true }
+        let (reserved, outside, date) = Default::default();
+        Self { env, requests, tip, reached, reserved, takeover, outside, date, untidy: true }
     }
 
     pub fn is_durable(&self) -> bool {
@@ -110,6 +113,7 @@ impl Committer {
         };
         self.swap(head).await?;
 
+        self.date = staged.proposed.date;
         let State { path, pin, len, .. } = &frame.state;
         if let Some(cause) = self.takeover.take() {
             let path = String::from_utf8_lossy(path);
@@ -230,6 +234,7 @@ impl Committer {
                     let message =
                         format!("finishing an epoch of {path:?} that the ranks {ranks:?} have not");
                     let mut next = Proposed { work: work.clone(), index: *index, ..self.propose() };
+                    next.date = self.date;
                     if step == Step::Move {
                         next.work = self.prepare_move(&mut next.state).await?;
                     }
@@ -239,6 +244,11 @@ impl Committer {
             }
         }
         self.reached = Reached::Written;
+        if let Some(date) = self.date.take() {
+            // Only the file's user may do this. Otherwise the file keeps the time of the merge.
+            let name = MainFile::new(&env, self.tip.file).name(&self.tip.frame.state)?;
+            let _ = env.disk.store().on(&name, Op::Date(name.clone(), date)).await;
+        }
         Ok(())
     }
 

@@ -45,8 +45,13 @@ pub async fn stage(
     };
     let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposed.state.len);
     let limits = (!drops_pending).then_some(Limits { bytes: 0, records: 0 });
-    let terms = Terms { limits, seal_held: drops_pending, ..Terms::default() };
+    let stretch = edit.reach() > proposed.state.len;
+    let terms = Terms { limits, seal_held: drops_pending, stretch, ..Terms::default() };
     let inputs = preparer.cut(&mut proposed, committer.requests.begin_cut(file), terms).await;
+    if inputs.iter().any(|input| input.summary.placed) {
+        // The asker starts again, with a merge.
+        return Ok(Err(Ok(Answer::Gone)));
+    }
     let (at, removed) = (proposed.progress.complete_to, proposed.progress.removed);
     let held = proposed.state.members.iter().filter(|member| member.holder == asker).count();
     if !drops_pending {

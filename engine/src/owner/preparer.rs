@@ -17,7 +17,7 @@ use crate::peers::tree::{self, Reached, scatter};
 use crate::peers::unexpected;
 use crate::wire::rounds::{Part, Placing, lost_task};
 use crate::wire::{ByTime, Cut, Leg, Order, Reply, Request, Terms};
-use crate::{Error, File, RankId, Result, Stamp};
+use crate::{Date, Error, File, RankId, Result, Stamp};
 
 /// In a crowd, builders write their index entries in turn, and each may collect from every member.
 const MAX_BUILDERS: usize = 16;
@@ -38,6 +38,8 @@ pub struct Preparer {
     newest: Stamp,
     /// See `Progress`. This is of the last append that was staged.
     complete_to: Stamp,
+    /// The latest `mtime` that it has given an epoch.
+    date: Option<Date>,
     /// Epochs are halved each time that the backing has no room to stage one.
     halvings: u32,
     /// Appends that builders have failed: in all, and since one that they have not.
@@ -47,7 +49,7 @@ pub struct Preparer {
 impl Preparer {
     pub fn new(env: Rc<Env>, file: File) -> Self {
         let newest = env.runtime.now();
-        Self { env, file, newest, complete_to: newest, halvings: 0, setbacks: (0, 0) }
+        Self { env, file, newest, complete_to: newest, date: None, halvings: 0, setbacks: (0, 0) }
     }
 
     /// Learns whether there was room to stage an append.
@@ -168,6 +170,8 @@ impl Preparer {
             Ok((mut staged, left_out)) => {
                 self.setbacks.1 = 0;
                 staged.proposed.account(&inputs, left_out.or(horizon));
+                self.date = self.date.max(staged.proposed.date);
+                staged.proposed.date = staged.proposed.date.and(self.date);
                 self.complete_to = staged.proposed.progress.complete_to;
                 Ok(staged)
             }

@@ -193,9 +193,10 @@ impl Requests {
             held.entry(member.holder).or_default().push(member.into());
         }
         let shared = state.members.len() > 1 || self.watched_until > self.env.runtime.now();
+        let alone = state.members.len() == 1;
         let (file, epoch, owner, len) = (tip.file, state.epoch, tip.head.owner(), state.len);
         let streams = move |to| held.get(&to).cloned().unwrap_or_default();
-        move |to| Notice { file, epoch, owner, len, shared, streams: streams(to) }
+        move |to| Notice { file, epoch, owner, len, shared, alone, streams: streams(to) }
     }
 
     /// Answers the requests that a finished epoch satisfies, and, if it is `news`, tells the members.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::Date;
 use crate::format::frame::Birth;
 use crate::format::layout::Name;
 
@@ -20,6 +21,8 @@ pub enum Op {
     Lookup(Name),
     /// Sets a directory's times to the present, which ends every client's trust in its cached names.
     Touch(Name),
+    /// Sets a main file's `mtime`, with no sync.
+    Date(Name, Date),
     /// Gives [`Output::Stat`].
     Stat(Name),
     /// Like `Stat`, of a user's file.
@@ -186,7 +189,7 @@ impl fmt::Display for Op {
         match self {
             Self::List(name) => write!(f, "list {name}"),
             Self::Lookup(name) | Self::Stat(name) => write!(f, "stat {name}"),
-            Self::Touch(name) => write!(f, "touch {name}"),
+            Self::Touch(name) | Self::Date(name, _) => write!(f, "touch {name}"),
             Self::StatOpen(anchor) => write!(f, "stat inode {}", anchor.inode),
             Self::Read { name, .. } => write!(f, "read {name}"),
             Self::ReadOpen { anchor, .. } => write!(f, "read inode {}", anchor.inode),

@@ -12,7 +12,8 @@ use crate::clock::Estimate;
 use crate::epoch::{Fetched, Limits, Range, Share, Summary, Window};
 use crate::format::frame::{Block, EditId, Member, Moment, Pin};
 use crate::format::listing::Head;
-use crate::{Epoch, Error, File, FileKey, RankId, Result, Stamp, StreamId};
+use crate::journal::Tally;
+use crate::{Date, Epoch, Error, File, FileKey, RankId, Result, Stamp, StreamId};
 
 /// Ranks of different versions do not talk. Each names its own in its card.
 pub const WIRE_VERSION: u16 = 2;
@@ -73,6 +74,11 @@ pub enum Request {
     /// From a member to its relay: ask the owner this.
     Petition(File, Ask),
 
+    /// How long is the file, given that it has got as far as this head? It climbs as a petition does.
+    Measure(File, Head),
+    /// From the rank that measures to a holder.
+    Extents(File, Vec<Marked>),
+
     /// From an owner to its members.
     Cut(Cut),
     Notice(Notice),
@@ -94,7 +100,7 @@ pub enum Request {
     /// From a builder to the holder of a stream. The bytes come too, if there are at most so many.
     Fetch(FileKey, Window, u64),
     /// Bytes from a position, and how many.
-    Read(StreamId, u64, u64),
+    Read(FileKey, StreamId, u64, u64),
 
     /// From an owner to the rank that wants an edit: may this epoch make it?
     Bind(Binding),
@@ -112,6 +118,7 @@ impl Request {
         Some(match self {
             Self::Job(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
             Self::Gone { file, .. } | Self::Made(file, _) | Self::Cut(Cut { file, .. }) => file.key,
+            Self::Measure(file, _) | Self::Extents(file, _) => file.key,
             Self::Notice(notice) | Self::Unwritten(notice) => notice.file.key,
             Self::Write(ticket, ..) | Self::Discard(ticket) => ticket.file.key,
             Self::Build(order) => match &**order {
@@ -119,10 +126,10 @@ impl Request {
                 Order::Part(order) => order.file.key,
             },
             Self::Bind(binding) => binding.file.key,
-            Self::Fetch(key, ..) => *key,
+            Self::Fetch(key, ..) | Self::Read(key, ..) => *key,
             Self::Relay { legs, .. } => return legs.first()?.request.file(),
             Self::Stripe(edition, _) => FileKey(edition.inode),
-            Self::Ping | Self::Read(..) | Self::Round(_) => return None,
+            Self::Ping | Self::Round(_) => return None,
         })
     }
 
@@ -146,6 +153,9 @@ pub enum Reply {
     Answer(Answer),
     /// The epoch that met a petition, if one did.
     Granted(Option<Epoch>),
+    Measured(Tally),
+    /// Lacks the streams that have ended.
+    Extents(Vec<Extent>),
     /// `until` is the cut's time as it arrived. `quiet` answers the fence.
     Cut {
         until: Stamp,
@@ -164,6 +174,19 @@ pub enum Reply {
     /// None if the edit is not to be made in that epoch.
     Bound(Option<Edit>),
     Verdict(rounds::Verdict),
+}
+
+/// How far a stream reaches.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Extent {
+    pub stream: StreamId,
+    /// None if only a merge can tell how many of its bytes will join the file.
+    pub end: Option<u64>,
+    /// Of its newest record, and of its last append.
+    pub stamp: Stamp,
+    pub date: Option<Date>,
+    /// The last finished epoch that its holder has heard of.
+    pub epoch: Option<Epoch>,
 }
 
 /// One of the calls that are relayed together.
@@ -234,6 +257,17 @@ pub enum Edit {
     },
 }
 
+impl Edit {
+    /// The length that the file has at least, once it is made.
+    pub fn reach(&self) -> u64 {
+        match self {
+            Self::Truncate(len) | Self::Extend(len) => *len,
+            Self::Overwrite { offset, bytes } => offset + bytes.len() as u64,
+            Self::Overwritten { .. } => 0,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Answer {
     Done(Notice),
@@ -268,6 +302,8 @@ pub struct Terms {
     /// Streams that are merged and have no handle end now.
     pub hurry: bool,
     pub crowd: bool,
+    /// An edit is about to lengthen the file.
+    pub stretch: bool,
 }
 
 /// What a holder needs to know of a [`Member`].
@@ -293,6 +329,8 @@ pub struct Notice {
     pub len: u64,
     /// The file has readers, or several writers.
     pub shared: bool,
+    /// It has one stream.
+    pub alone: bool,
     pub streams: Vec<Marked>,
 }
 

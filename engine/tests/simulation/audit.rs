@@ -2,7 +2,7 @@
 
 use plaitfs_engine::format::envelope::Enveloped;
 use plaitfs_engine::format::index::Entry;
-use plaitfs_engine::format::layout::{LOST, Name, PEERS, STAGE, TEMP};
+use plaitfs_engine::format::layout::{LOST, Name, PEERS, SPILLS, STAGE, TEMP};
 use plaitfs_engine::format::listing::{Item, Phase};
 
 use crate::ledger::{Edit, File, Record};
@@ -138,7 +138,7 @@ impl World {
         let dirs = match (crash > 0.0, fail_op + sicken > 0.0) {
             (true, _) => &[][..],
             (false, true) => &[STAGE],
-            (false, false) => &[STAGE, TEMP],
+            (false, false) => &[SPILLS, STAGE, TEMP],
         };
         for name in dirs.iter().flat_map(|dir| self.server.names(self.server.top(dir))) {
             let mut stopped = self.daemons.iter().filter(|daemon| daemon.stopped_cleanly);

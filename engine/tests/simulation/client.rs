@@ -103,9 +103,11 @@ impl Client {
                 let dir = self.lookup(server, name, now)?;
                 (dir, server.inodes[dir].renamed.len())
             }
-            Op::Lookup(name) | Op::Touch(name) | Op::Stat(name) | Op::SyncDir(name) => {
-                (self.lookup(server, name, now)?, TOP)
-            }
+            Op::Lookup(name)
+            | Op::Touch(name)
+            | Op::Date(name, _)
+            | Op::Stat(name)
+            | Op::SyncDir(name) => (self.lookup(server, name, now)?, TOP),
             Op::SyncName(name) => {
                 self.lookup(server, name, now).and(parent(server, name)).map(|dir| (dir, TOP))?
             }
@@ -214,7 +216,11 @@ impl Client {
             }
             Op::SyncName(_) | Op::SyncDir(_) => {}
             Op::Reclaim { .. } => return Ok(Output::Occupied),
-            Op::Lookup(_) | Op::Touch(_) | Op::Unmark { .. } | Op::ReadOpen { .. } => {}
+            Op::Lookup(_)
+            | Op::Touch(_)
+            | Op::Date(..)
+            | Op::Unmark { .. }
+            | Op::ReadOpen { .. } => {}
             Op::Rename { from, to } => server.rename((first, leaf(from)), (second, leaf(to)))?,
             Op::Link { to, .. } | Op::Pin { to, .. } => server.link(first, (second, leaf(to)))?,
             Op::Unlink(name) | Op::RemoveDir(name) => server.remove((first, leaf(name)))?,

@@ -339,6 +339,26 @@ impl Ledger {
         assert!(!set_aside, "a sync succeeded for record {number}, which was set aside");
     }
 
+    /// A size counts what was there when it was asked for, and nothing that was not written.
+    pub fn check_size(&self, number: usize, size: usize, began: Time, in_reach: bool) {
+        let file = &self.files[number];
+        let last_cut = file.cuts().map(|cut| cut.ended).max();
+        if !file.is_followed() || file.edits.iter().any(|edit| began <= edit.ended) {
+            return;
+        }
+        let is_due = |record: &Record| {
+            let follows = last_cut.is_none_or(|ended| ended + self.slack() < record.opened);
+            in_reach && record.at < began && !record.wiped && follows
+        };
+        let unshown = || self.records.iter().filter(|it| it.file == number && it.shown.is_none());
+        let due = unshown().filter(|it| is_due(it)).map(|it| it.bytes.len()).sum::<usize>();
+        let is_old = |number: usize| self.records[number].shown.is_some_and(|at| at < began);
+        let shown = file.records.iter().filter(|(_, it)| is_old(*it) || is_due(&self.records[*it]));
+        let least = due + shown.map(|(_, it)| self.records[*it].bytes.len()).sum::<usize>();
+        let most = file.shown.len() + unshown().map(|it| it.bytes.len()).sum::<usize>();
+        assert!((least..=most).contains(&size), "a size of {size} is not from {least} to {most}");
+    }
+
     pub fn check_read(&self, number: usize, bytes: &[u8], began: Time, in_reach: bool) {
         let file = &self.files[number];
         if !file.is_followed() || file.edits.iter().any(|edit| began <= edit.ended) {

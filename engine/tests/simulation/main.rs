@@ -40,7 +40,9 @@ const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
 
 /// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
-const RARE_PATHS: [&str; 7] = [
+const RARE_PATHS: [&str; 9] = [
+    "a record outgrows the journal",
+    "a size counts unmerged records",
     "a file at rest is overwritten directly",
     "a crash loses a name",
     "a direct edit races with the first append",

@@ -60,6 +60,8 @@ pub struct Scenario {
     pub rename: f64,
     pub split: f64,
     pub unmount: f64,
+    /// The chance that a record lasts until a close.
+    pub long: f64,
     /// Whether there are ordered rounds and takes too.
     pub sharing: bool,
     pub through: Option<Cache>,
@@ -129,7 +131,7 @@ impl Scenario {
             tree,
         };
         let duration = rng.i64(2 * SECOND..12 * SECOND);
-        Self {
+        let mut scenario = Self {
             climate,
             rates,
             nodes,
@@ -148,11 +150,17 @@ impl Scenario {
             rename: sometimes(rng, 0.2),
             split: sometimes(rng, 0.3),
             unmount: sometimes(rng, 0.3),
+            long: 0.0,
             sharing: rng.u8(0..3) == 0,
             through: None,
             skipped_sync: None,
             trace: false,
             metered: false,
+        };
+        // An edit or an unmount would end such a record early, at a point that its writer does not learn.
+        if scenario.edit + scenario.unlink + scenario.unmount == 0.0 && !scenario.sharing {
+            scenario.long = 0.2 * rng.f64();
         }
+        scenario
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use plaitfs_config::Records;
 use plaitfs_engine::backing::Anchor;
 use plaitfs_engine::format::Writer;
 use plaitfs_engine::journal::{Append, Call, More, Refusal, Source};
@@ -58,7 +59,8 @@ pub async fn work(mount: Mount, until: Time) -> Alive {
         match job {
             _ if job < scenario.edit => open.edit().await?,
             _ if job < scenario.edit + scenario.unlink => open.unlink().await?,
-            0.85.. => open.read().await?,
+            0.92.. => open.read().await?,
+            0.85.. => open.measure().await?,
             _ if job > 0.85 - scenario.rename => open.rename().await?,
             _ => open.append_some(scenario.think / 2).await?,
         }
@@ -120,6 +122,7 @@ impl Open {
                             let Some(joined) = self.join().await? else { return Ok(()) };
                             (key, stream) = joined;
                         }
+                        Err(Refusal::Stretched) => unreachable!("it named no offset"),
                         Err(Refusal::Failed(error)) => {
                             // Two calls in pieces can together be more than these small journals hold.
                             let excused = !mount.is_shielded()
@@ -162,7 +165,10 @@ impl Open {
         while !sim.world().daemons[mount.daemon].writing.insert(self.file) {
             mount.sleep(50 * MILLI).await?;
         }
-        let outcome = match sim.with(|world| world.chance(world.scenario.split)) {
+        let (long, split) =
+            sim.with(|it| (it.chance(it.scenario.long), it.chance(it.scenario.split)));
+        let outcome = match split {
+            _ if long => self.append_until_close(stream, source, len).await?,
             true => self.append_in_pieces(stream, source, len).await?,
             false => self.append(stream, source, len),
         };
@@ -217,6 +223,44 @@ impl Open {
         Ok(Ok(number))
     }
 
+    /// One record of many writes, which may be longer than the journal. If its rank is killed, it ends with
+    /// the last write that returned.
+    async fn append_until_close(
+        &self,
+        stream: StreamId,
+        source: Source,
+        len: usize,
+    ) -> Alive<Result<usize, Refusal>> {
+        let (mount, sim, journal) = (&self.mount, &self.mount.sim, self.mount.journal());
+        let (number, bytes, writer) = self.compose(len * 12);
+        let record = Record::new(self.file, mount.node, (self.at, Time::MAX / 2), Vec::new());
+        sim.world().ledger.records.push(Record { wiped: true, ..record });
+        for piece in bytes.chunks(len + 20) {
+            let whole = Append::whole(writer, mount.stamp(), piece);
+            let mut append = Append { source, records: Records::Close, ..whole };
+            while let Err(refusal) = journal.append(stream, &mut append) {
+                if let Refusal::Failed(error) = &refusal {
+                    journal.abandon(stream, &append, error);
+                    assert!(journal.flush(stream, source, mount.stamp()).is_err());
+                }
+                if refusal != Refusal::Full {
+                    return Ok(Err(refusal));
+                }
+                mount.sleep(20 * MILLI).await?;
+            }
+            sim.world().ledger.records[number].bytes.extend(piece);
+            mount.dawdle(10 * MILLI).await?;
+        }
+        journal.flush(stream, source, mount.stamp()).unwrap();
+        let world = &mut *sim.world();
+        trace!(world, "node {} APPENDS record {number} to {stream:?}, at its close", mount.node);
+        let outgrew = bytes.len() as u64 > world.scenario.geometry.capacity();
+        world.reached.extend(outgrew.then_some("a record outgrows the journal"));
+        world.ledger.records[number] =
+            Record::new(self.file, mount.node, (self.at, world.now), bytes);
+        Ok(Ok(number))
+    }
+
     /// The next record's number, bytes and writer.
     fn compose(&self, len: usize) -> (usize, Vec<u8>, Writer) {
         let number = self.mount.sim.world().ledger.records.len();
@@ -257,6 +301,31 @@ impl Open {
         let in_reach = world.scenario.climate == Climate::Calm
             || world.ledger.recovered_at.is_some_and(|at| at <= began);
         world.ledger.check_read(self.file, bytes, began, in_reach);
+        Ok(())
+    }
+
+    /// A `stat`.
+    async fn measure(&self) -> Alive {
+        let (mount, sim, began) = (&self.mount, &self.mount.sim, self.mount.sim.now());
+        let listing = sim.world().server.look(self.inode);
+        mount.dawdle(20 * MILLI).await?;
+        let (mut tally, ask) = access::size(&mount.journal(), &listing);
+        if let Some(measure) = ask {
+            let Some(Outcome::Measured(measured)) = mount.command(measure).await? else {
+                assert!(!mount.is_shielded(), "a stat failed without cause");
+                return Ok(());
+            };
+            tally = measured;
+        }
+        let world = &mut *sim.world();
+        let merged = world.server.visible(self.inode).len();
+        world.reached.extend(tally.unmerged.then_some("a size counts unmerged records"));
+        let size = if tally.unmerged { merged.max(tally.len as usize) } else { merged };
+        // It may have moved to a fresh inode, which the daemon would follow.
+        if !world.server.look(self.inode).has_moved_from(self.anchor.inode) {
+            let in_reach = world.scenario.climate == Climate::Calm;
+            world.ledger.check_size(self.file, size, began, in_reach);
+        }
         Ok(())
     }
 

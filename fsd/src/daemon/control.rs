@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use plaitfs::control::{MAX_LINE, MERGE_TIME, Request, Response, at_socket, from_line};
+use plaitfs::report::RankReport;
 use plaitfs::text::to_json;
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Context, Error, Result, Watch, access};
@@ -79,14 +80,21 @@ pub async fn abandon(mounted: &Mounted) {
 async fn respond(
     mounted: &Mounted,
     request: Request,
-    leased: &mut Option<Watch>,
+    leased: &mut Option<(Watch, u64)>,
     reprieve: &mut Reprieve,
 ) -> Result<Response> {
     let sync_all =
         async |limit| within(limit, mounted.rank.engine.command(Command::Sync(None))).await;
-    let losses = &mounted.rank.journal.losses;
+    let (losses, warnings) = (&mounted.rank.journal.losses, &mounted.fs.files.warnings);
     match request {
-        Request::Status => return Ok(Response::Status(Box::new(mounted.report().await))),
+        Request::Status => {
+            let report = RankReport { warnings: warnings.since(0), ..mounted.report().await };
+            return Ok(Response::Status(Box::new(report)));
+        }
+        Request::Warnings => {
+            let first = leased.as_ref().map_or(0, |(_, first)| *first);
+            return Ok(Response::Warnings(warnings.since(first)));
+        }
         Request::Sync { file: None, timeout } => {
             sync_all(timeout).await.context(|| "cannot sync")?;
             losses.check(None, &losses.watch())?;
@@ -107,7 +115,7 @@ async fn respond(
         Request::Lease if mounted.leaving.get() => return Err(leaving()),
         Request::Lease if leased.is_some() => {}
         Request::Lease => {
-            *leased = Some(losses.watch());
+            *leased = Some((losses.watch(), warnings.next()));
             mounted.leases.update(|count| count + 1)
         }
         Request::Release { timeout } => {
@@ -117,7 +125,7 @@ async fn respond(
             } else {
                 sync_all(timeout).await?;
             }
-            losses.check(None, &lease.unwrap_or_else(|| losses.watch()))?;
+            losses.check(None, &lease.map_or_else(|| losses.watch(), |(watch, _)| watch))?;
         }
     }
     Ok(Response::Done)

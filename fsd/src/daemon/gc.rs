@@ -5,8 +5,10 @@ use std::collections::{HashMap, HashSet};
 use plaitfs::cli::{invalid, print, warn};
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
-use plaitfs_engine::backing::Backing;
-use plaitfs_engine::format::layout::{FILES, Name, POINTERS, READERS, STAGE, TEMP, is_leftover};
+use plaitfs_engine::backing::{Backing, Op};
+use plaitfs_engine::format::layout::{
+    FILES, Name, POINTERS, READERS, SPILLS, STAGE, TEMP, is_leftover,
+};
 use plaitfs_engine::format::listing::{Item, Listing};
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{FileKey, RankId, Result};
@@ -57,6 +59,7 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
             Some((name.split('.').next()?.parse::<RankId>().ok()?, dir.join(name)))
         }));
     }
+    let spills = backing.list_if_any(&Name::top(SPILLS))?;
     let ranks = ranks(&backing)?;
     let forgotten = chosen(&ranks, forget)?;
     forgotten.iter().try_for_each(|rank| backing.remove_entry(&Name::card(*rank)).map(drop))?;
@@ -80,6 +83,7 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
     for (_, name) in &leftovers {
         files += usize::from(remove_with_entries(&rank.backing, name)?);
     }
+    save_spills(&rank.backing, &spills, |rank| kept.contains_key(rank) || carded.contains(rank))?;
     let cards = forgotten.len();
     print(format_args!(
         "removed {cards} cards, {files} stage logs and temporaries, and the state of {states} deleted files\n"
@@ -90,6 +94,28 @@ pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
             "{waiting} dead or silent ranks may still have records; `plait status BACKING` lists them\n"
         )),
     }
+}
+
+/// The spill of a rank whose journal is gone is all that is left of a record.
+fn save_spills(
+    backing: &Backing,
+    names: &[String],
+    is_kept: impl Fn(&RankId) -> bool,
+) -> Result<()> {
+    for name in names {
+        if name.split('.').next().and_then(|rank| rank.parse().ok()).is_some_and(|it| !is_kept(&it))
+        {
+            let (from, to) =
+                (Name::top(SPILLS).join(name), Name::lost(b"spill", format_args!("{name}")));
+            let moved = backing.ask(async |store| {
+                store.on(&from, Op::Rename { from: from.clone(), to: to.clone() }).await
+            })?;
+            if moved.found().is_some() {
+                warn(format_args!("the start of a record that never reached its file is in {to}"));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Removes a file, or a directory with what is in it. Says whether it did.

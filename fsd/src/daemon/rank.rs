@@ -132,7 +132,12 @@ impl Rank {
             mountpoint,
             address: network.as_ref().map(Network::address),
         };
-        let heartbeat = Heartbeat::start(backing.clone(), card.clone(), catalog.clone())?;
+        let heartbeat = Heartbeat::start(
+            backing.clone(),
+            card.clone(),
+            catalog.clone(),
+            journal.calendar.clone(),
+        )?;
         let found = journal.usage();
         let damage = describe_damage(&card.journal_dir, &damage);
 

@@ -75,6 +75,7 @@ impl Rank {
                 .map(|error| error.to_string())
                 .or_else(|| self.damage.clone())
                 .or_else(refusal),
+            warnings: Vec::new(),
             sickness: status.sickness.or_else(|| self.heartbeat_trouble()),
             incidents: status
                 .incidents

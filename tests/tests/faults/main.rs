@@ -19,6 +19,7 @@ mod rails;
 mod recovery;
 mod security;
 mod sick;
+mod spills;
 mod suspension;
 mod unmerged;
 mod upgrade;

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, IoSlice, Write};
 use std::os::unix::fs::OpenOptionsExt;
 
+use plaitfs_tests::programs::plait;
 use plaitfs_tests::{Cluster, Run, bypass, wait_until};
 use rustix::fs::{OFlags, fcntl_setfl};
 
@@ -62,14 +63,15 @@ fn gzip_members_from_three_ranks_make_a_valid_archive() {
 }
 
 #[test]
-fn fortran_loses_no_line_with_a_shared_pointer() {
+fn fortran_loses_no_line_in_a_log_or_with_a_shared_pointer() {
     let cluster = Cluster::of(3)
         .config("[[files]]\nmatch = '*.dat'\nrecords = 'lines'\npointer = 'shared'")
         .start();
-    let program = "character(8) :: rank
+    let program = "character(8) :: rank, name
         call get_command_argument(1, rank)
+        call get_command_argument(2, name)
         do round = 0, 29
-          open(10, file='out.dat', position='append')
+          open(10, file=name, position='append')
           do i = 1, 10
             write(10, '(A,\",\",I0,\",padding\")') trim(rank), int(round) * 10 + i
           end do
@@ -78,8 +80,79 @@ fn fortran_loses_no_line_with_a_shared_pointer() {
         end";
     fs::write(cluster.root().join("append.f90"), program).unwrap();
     cluster.command("gfortran").args(["-w", "-o", "append", "append.f90"]).succeeds();
-    cluster.on_every_rank("$ROOT/append $RANK");
-    assert_lines_whole(&cluster[2].read("out.dat"), 300);
+    for name in ["out.dat", "run.log"] {
+        cluster.on_every_rank(&format!("$ROOT/append $RANK {name}"));
+        assert_lines_whole(&cluster[2].read(name), 300);
+    }
+}
+
+#[test]
+fn buffers_of_text_tear_no_line_under_any_name_unless_a_rule_says_writes() {
+    let cluster = Cluster::of(3).config("files = [{ match = 'raw', records = 'writes' }]").start();
+    cluster.on_every_rank(&format!(
+        r#"seq -f "$RANK,%g,padding" {LINES} > $ROOT/big$RANK
+        dd if=$ROOT/big$RANK of=log.lammps bs=4096 oflag=append conv=notrunc status=none
+        awk '{{ print >> "out.dat" }}' $ROOT/big$RANK"#
+    ));
+    for name in ["log.lammps", "out.dat"] {
+        assert_lines_whole(&cluster[0].read(name), LINES);
+    }
+    let buffer = "line\n".repeat(1000)[..4096].to_owned();
+    let (mut lone, mut raw) = (cluster[0].open_append("lone"), cluster[0].open_append("raw"));
+    for (name, file) in [("lone", &mut lone), ("raw", &mut raw)] {
+        file.write_all(buffer.as_bytes()).unwrap();
+        cluster[1].append(name, "other\n");
+    }
+    assert_eq!(cluster[2].read("lone"), "other\n");
+    assert!(cluster[2].read("raw").contains(&buffer));
+    drop(lone);
+    assert_eq!(cluster[2].read("lone"), format!("other\n{buffer}"), "a lone write is never split");
+    bypass::assert_taken_if_preloaded(&cluster);
+}
+
+#[test]
+fn a_command_ends_the_line_that_its_script_began() {
+    let cluster = Cluster::of(1).start();
+    let script = r#"for i in 1 2; do printf "run $i: "; /bin/echo ok; done
+        printf 'a '; env printf 'b '; echo c
+        printf 'piped: '; echo deep | (cat; true) | cat"#;
+    for shell in ["bash", "dash"] {
+        let mut command = cluster[0].bash(&format!("{shell} -c \"$SCRIPT\" >> {shell}.out"));
+        command.env("SCRIPT", script).succeeds();
+        let wanted = "run 1: ok\nrun 2: ok\na b c\npiped: deep\n";
+        assert_eq!(cluster[0].read(format!("{shell}.out")), wanted);
+    }
+}
+
+#[test]
+fn a_child_does_not_end_the_line_in_which_its_parents_buffer_ended() {
+    let cluster = Cluster::of(1).start();
+    let script = "import os
+os.write(1, b'x' * 4090 + b'\\nhalf ')
+os.system('echo child')
+os.write(1, b'line\\n')";
+    cluster[0].bash("python3 -c \"$SCRIPT\" >> a.log").env("SCRIPT", script).succeeds();
+    assert_eq!(cluster[0].read("a.log")[4091..], *"child\nhalf line\n");
+}
+
+#[test]
+fn records_that_last_until_a_close_outgrow_the_journal_and_stay_whole() {
+    let cluster = Cluster::of(2).config("journal.max_size = '8MiB'").start();
+    let mut files: Vec<_> = (0..12).map(|n| cluster[n % 2].open_append("all.gz")).collect();
+    let lengths = |number: usize| if number == 0 { 40 << 20 } else { 2 << 20 };
+    for round in 0..lengths(0) >> 16 {
+        let unfinished = files.iter_mut().enumerate().filter(|(n, _)| round << 16 < lengths(*n));
+        unfinished.for_each(|(n, file)| file.write_all(&[n as u8; 1 << 16]).unwrap());
+    }
+    assert_eq!(fs::read(cluster[1].path("all.gz")).unwrap(), [0; 0]);
+    drop(files);
+    let mut found = runs(&cluster[1].path("all.gz"));
+    found.sort();
+    assert_eq!(found, (0..12).map(|n| (n as u8, lengths(n))).collect::<Vec<_>>());
+    cluster.command(plait()).arg("verify").arg(cluster[0].path("all.gz")).succeeds();
+    cluster.unmount_all();
+    assert_eq!(fs::read_dir(cluster.main_file(".plait/spills")).unwrap().count(), 0);
+    bypass::assert_taken_if_preloaded(&cluster);
 }
 
 /// The length of each run of equal bytes.
@@ -125,7 +198,7 @@ fn a_record_past_a_limit_is_refused_and_leaves_no_fragment() {
     assert_eq!(runs(&cluster[0].path("data")), [(1, 10), (3, 10)]);
 
     cluster[0].bash("echo kept | gzip >> a.gz").succeeds();
-    let outcome = cluster[0].bash("head -c 9000000 /dev/urandom | gzip -1 >> a.gz").outcome();
+    let outcome = cluster[0].bash("dd if=/dev/zero bs=9M count=1 >> a.gz").outcome();
     assert!(outcome.stderr.contains("File too large"), "{outcome:?}");
     assert_eq!(cluster[0].bash("zcat a.gz").succeeds(), "kept\n");
 }

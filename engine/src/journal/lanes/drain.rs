@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::lane::{Lane, Slot};
 use crate::journal::batch::Row;
 use crate::journal::entry::{ALIGN, HEADER_LEN};
-use crate::journal::{Append, Inner, Journal, More, Refusal};
+use crate::journal::{Append, Inner, Journal, Refusal};
 use crate::{Error, Stamp};
 
 /// A batch stays in the processor's cache while it is summed and copied.
@@ -170,7 +170,7 @@ impl Inner {
             (first.size(), first.end, stream.last_stamp.max(stamp));
         lane.ring().copy(&first, bytes);
         rows.clear();
-        if plain && len < max_len / 2 && stream.whole_records_in(records, &bytes[..len]) == len {
+        if plain && len < max_len / 2 && stream.is_record(source.handle, records, &bytes[..len]) {
             rows.push(Row::new(latest, len, crc32fast::hash(&bytes[..len])));
             while let Next::Due(record, stamp) = pass.next(lane, goal, tail)
                 && record.slot == first.slot
@@ -179,7 +179,7 @@ impl Inner {
             {
                 let copy = &mut bytes[len..][..record.size()];
                 lane.ring().copy(&record, copy);
-                if stream.whole_records_in(records, copy) < copy.len() {
+                if !stream.is_record(source.handle, records, copy) {
                     break;
                 }
                 (len, goal, latest) = (len + copy.len(), record.end, latest.max(stamp));
@@ -201,8 +201,7 @@ impl Inner {
         self.lane(id).ledger.begin(goal, at, len);
         let (stream, log) = self.stream_and_log(serial);
         let outcome = if table.is_empty() {
-            let (bytes, more) = (&bytes[..len], More::No);
-            let append = Append { source, writer, records, stamp, bytes, continues: false, more };
+            let append = Append { source, records, ..Append::whole(writer, stamp, &bytes[..len]) };
             self.append_beside_call(serial, append)
         } else {
             stream.push_batch(log, writer, &bytes[..len + table.len()], len);
@@ -225,7 +224,9 @@ impl Inner {
         self.lanes.drained_records += count;
         self.lanes.drained_bytes += len as u64 + count * size_of::<Row>() as u64;
         self.appended = (self.appended.0 + count, self.appended.1 + len as u64);
-        self.stream_and_log(serial).0.last_append = latest;
+        let date = self.calendar.date(latest);
+        let stream = self.stream_and_log(serial).0;
+        stream.date = stream.date.max(stream.rebase.is_none().then_some(date));
         self.wake_if_due(slot.stream);
     }
 

@@ -135,7 +135,8 @@ impl Ledger {
         (line.floor, line.draft) = (terms.floor.into(), terms.draft.into());
         line.pid = terms.writer.pid.into();
         line.task = terms.writer.task.unwrap_or(NO_TASK).into();
-        let rule = RULES.iter().position(|rule| *rule == terms.records).expect("all are listed");
+        // After a crash, `Auto` is replayed as `Writes`.
+        let rule = RULES.iter().position(|rule| *rule == terms.records).unwrap_or(0);
         self.layout_mut().slots[slot].rule = (rule as u16 + 1).into();
         true
     }

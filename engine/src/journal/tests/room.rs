@@ -39,7 +39,7 @@ fn a_full_journal_that_cannot_be_merged_gives_the_merges_error() {
 
 #[test]
 fn a_journal_full_of_unfinished_records_refuses_rather_than_waits() {
-    let file = Fixture::new(SMALL, Records::Close);
+    let file = Fixture::new(SMALL, Records::Lines);
     let write = |handle| file.try_write(Source { handle, process: 0 }, &"x".repeat(400));
     assert_eq!(errno((0..20).try_for_each(write)), Errno::FBIG);
 }

@@ -151,13 +151,46 @@ fn a_split_call_that_grows_too_long_is_dropped_whole_and_its_writer_told() {
 }
 
 #[test]
-fn a_close_record_that_grows_too_long_is_dropped_whole_and_its_close_fails() {
+fn a_close_record_with_too_long_a_write_is_dropped_whole_and_its_close_fails() {
     let file = Fixture::new(SMALL, Records::Close);
     file.write(FIRST, &"x".repeat(1000));
-    assert_eq!(errno(file.try_write(FIRST, &"y".repeat(1100))), Errno::FBIG);
+    assert_eq!(errno(file.try_write(FIRST, &"y".repeat(2100))), Errno::FBIG);
     assert_eq!(errno(file.try_write(FIRST, "trailer")), Errno::FBIG);
     assert_eq!(file.flush(FIRST).unwrap_err().errno(), Errno::FBIG);
     assert_eq!((file.merge().len(), file.journal.usage().used_bytes), (0, 0));
+}
+
+#[test]
+fn auto_holds_one_buffer_of_text_and_takes_a_second_for_lines() {
+    let (file, buffer) =
+        (Fixture::new(LARGE, Records::Auto), "four\n".repeat(820)[..4096].to_owned());
+    let binary = buffer.replace('o', "\0");
+    file.write(FIRST, &binary);
+    file.write(FIRST, "no line");
+    file.write(FIRST, &buffer);
+    assert_eq!(file.merge(), [&binary, "no line"]);
+    file.write(FIRST, "end");
+    assert_eq!(file.merge(), [format!("{buffer}end")]);
+
+    [buffer.as_str(), &buffer, "our\nfi"].into_iter().for_each(|text| file.write(FIRST, text));
+    file.write(SECOND, "no line");
+    assert_eq!(file.merge(), [&format!("{buffer}{}", &buffer[..4095]), "four\n", "no line"]);
+}
+
+#[test]
+fn a_write_that_named_an_offset_is_merged_before_a_stretch_or_refused() {
+    let Fixture { journal, stream, .. } = Fixture::new(SMALL, Records::Lines);
+    let write = |stretches, text: &str| {
+        let whole = Append::whole(Writer::default(), NOW, text.as_bytes());
+        journal.append(stream, &mut Append { stretches, records: Records::Lines, ..whole })
+    };
+    write(Some(0), "half").unwrap();
+    assert!(journal.stretch(stream, 0, NOW) && journal.stretch(stream, 0, NOW));
+    assert_eq!(
+        (write(Some(0), "late\n"), write(None, "plain\n")),
+        (Err(Refusal::Stretched), Ok(()))
+    );
+    assert!(!journal.stretch(stream, 4, NOW), "a plain append holds up no edit");
 }
 
 #[test]

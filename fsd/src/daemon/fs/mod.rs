@@ -90,6 +90,11 @@ impl Fs {
         self.appends.grant(caller, &handle.ok_or(Errno::PERM)?.appender, message)
     }
 
+    /// `sync DIRECTORY`. Files may have been renamed into it, so it merges all of this rank's records.
+    pub fn fsyncdir(&self, caller: &Caller, handle: u64) -> Result<()> {
+        self.appends.sync_all(caller).and(self.names.fsyncdir(handle))
+    }
+
     /// A process closes a descriptor. Gives the locks that it had, too.
     pub fn flush(
         &self,

@@ -82,7 +82,7 @@ fn appends_hold_a_partial_line_until_its_process_closes() {
 fn files_order_reads_and_edits_after_unmerged_appends() {
     with_rank(|fs @ Fs { files, .. }, stored| {
         let ((id, handle), mut read) = (appended(fs, "a", "abc"), [0; 3]);
-        assert_eq!((files.getattr(id).unwrap().stat.stx_size, &*stored("a")), (3, ""));
+        assert_eq!((files.getattr(ME, id, None).unwrap().stat.stx_size, &*stored("a")), (3, ""));
         assert_eq!((fs.read(ME, handle, 0, &mut read, false), &read), (Ok(3), b"abc"));
         files.write(ME, &piece(handle, 1, "def")).unwrap();
         let overwrite = Piece { offset: 3, flags: OFlags::empty(), ..piece(handle, 1, "D") };

@@ -9,9 +9,9 @@ mod requests;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use fuser::{MountOption, Request, Session, SessionACL};
+use fuser::{MountOption, Notifier, Request, Session, SessionACL};
 use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
@@ -36,6 +36,8 @@ struct Adapter {
     spare: tokio::runtime::Handle,
     /// Each job for the spare threads has a clone.
     aside: Arc<()>,
+    /// Set before the first request is read.
+    notifier: Arc<OnceLock<Notifier>>,
     /// The kernel can map a file that bypasses its cache.
     direct_mmap: bool,
 }
@@ -128,7 +130,9 @@ pub fn mount(
         config.acl = SessionACL::All;
         config.mount_options.push(MountOption::DefaultPermissions);
     }
+    let notifier = Arc::<OnceLock<Notifier>>::default();
     let adapter = Adapter {
+        notifier: notifier.clone(),
         pending: Pending::watched(&fs)?,
         aside: Arc::default(),
         fs,
@@ -138,6 +142,7 @@ pub fn mount(
     };
     let session = Session::new(adapter, mountpoint, &config)
         .context(|| format!("cannot mount {mountpoint:?}"))?;
+    notifier.get_or_init(|| session.notifier());
     let (ending, ended) = oneshot::channel();
     std::thread::Builder::new().name("fuse".into()).spawn(move || {
         if let Err(error) = session.run() {

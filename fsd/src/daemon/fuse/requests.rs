@@ -41,7 +41,7 @@ impl Adapter {
     ) {
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Ok(fs.files.attr(&fs.names.make(caller, parent.0, &name, &what)?))
+            Ok(fs.files.steady_attr(caller, &fs.names.make(caller, parent.0, &name, &what)?))
         });
     }
 
@@ -72,8 +72,8 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        self.serve(request, reply, move |fs, _| {
-            Ok(fs.files.attr(&fs.names.lookup(parent.0, &name)?))
+        self.serve(request, reply, move |fs, caller| {
+            Ok(fs.files.steady_attr(caller, &fs.names.lookup(parent.0, &name)?))
         });
     }
 
@@ -92,7 +92,7 @@ impl Filesystem for Adapter {
         let reading = handle.filter(|_| !self.direct_mmap);
         self.serve(request, reply, move |fs, caller| {
             reading.map_or(Ok(()), |handle| fs.files.merge_for_reader(caller, handle.0))?;
-            fs.files.getattr(node.0)
+            fs.files.getattr(caller, node.0, handle.map(|handle| handle.0))
         });
     }
 
@@ -210,13 +210,18 @@ impl Filesystem for Adapter {
         drop_privileges: bool,
         reply: ReplyOpen,
     ) {
-        let direct_mmap = self.direct_mmap;
+        let (direct_mmap, notifier) = (self.direct_mmap, self.notifier.clone());
         self.serve(request, reply, move |fs, caller| {
             if fs.names.is_mirror(node.0) {
                 let opened = fs.sharing.open_queue(caller, node.0, open_flags(flags.0))?;
                 return Ok(OpenFile(opened.handle, LIKE_A_PIPE));
             }
             let opened = fs.files.open(caller, node.0, open_flags(flags.0), drop_privileges)?;
+            if let Some((len, notifier)) = opened.len.zip(notifier.get()) {
+                // Storing nothing at an offset raises the kernel's size to it, and takes no lock.
+                let stored = notifier.store(node, len, &[]);
+                stored.inspect_err(|_| fs.release(caller, opened.handle))?;
+            }
             Ok(OpenFile(opened.handle, caching(direct_mmap, opened.merging)))
         });
     }
@@ -429,7 +434,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(request, reply, move |fs, _| fs.names.fsyncdir(handle.0));
+        self.serve(request, reply, move |fs, caller| fs.fsyncdir(caller, handle.0));
     }
 
     fn releasedir(

@@ -12,7 +12,7 @@ use plaitfs::survey::HEARTBEAT;
 use plaitfs_engine::backing::{Backing, Freshener};
 use plaitfs_engine::catalog::Catalog;
 use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::{Context, Error, Result};
+use plaitfs_engine::{Calendar, Context, Error, Result};
 use rustix::io::Errno;
 use tokio::sync::oneshot;
 
@@ -38,6 +38,7 @@ pub struct Heartbeat {
 struct Beater {
     backing: Arc<Backing>,
     card: RankCard,
+    calendar: Arc<Calendar>,
     catalog: Option<Catalog>,
     freshener: Freshener,
     pulse: Arc<Mutex<Pulse>>,
@@ -45,12 +46,25 @@ struct Beater {
 
 impl Heartbeat {
     /// Writes the card, and beats until [`Heartbeat::end`].
-    pub fn start(backing: Arc<Backing>, card: RankCard, catalog: Option<Catalog>) -> Result<Self> {
+    pub fn start(
+        backing: Arc<Backing>,
+        card: RankCard,
+        catalog: Option<Catalog>,
+        calendar: Arc<Calendar>,
+    ) -> Result<Self> {
         backing.write_card(&card)?;
+        // If this fails, a beat does it.
+        let _ = calendar.calibrate(|| backing.touch(&Name::card(card.rank)));
         let (pulse, (endings, ending)) = (Arc::<Mutex<Pulse>>::default(), mpsc::channel());
         let heartbeat = Self { pulse: pulse.clone(), endings };
-        let mut beater =
-            Beater { backing, freshener: Freshener::new(card.rank), card, catalog, pulse };
+        let mut beater = Beater {
+            backing,
+            freshener: Freshener::new(card.rank),
+            card,
+            calendar,
+            catalog,
+            pulse,
+        };
         let run = move || {
             let mut pause = FIRST_BEAT;
             loop {
@@ -92,7 +106,7 @@ impl Beater {
 
     fn tend(&mut self) -> Result<()> {
         let (backing, card) = (&self.backing, Name::card(self.card.rank));
-        let show = || match backing.touch(&card) {
+        let show = || match self.calendar.calibrate(|| backing.touch(&card)) {
             // Writing a card that is there after all does no harm.
             Err(error) if error.is_missing() => {
                 backing.write_card(&self.card).and_then(|()| backing.modified(&card))

@@ -30,7 +30,7 @@ impl Appends {
         let applicant = Applicant {
             stream,
             handle: handle.id,
-            records: handle.rule.records,
+            records: handle.records,
             process: self.writers.process(&caller),
             writer: Box::new(move || caller.identify()),
         };

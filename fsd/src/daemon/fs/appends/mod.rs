@@ -2,26 +2,28 @@
 
 mod bypass;
 mod calls;
+mod cursor;
 mod probes;
 mod pulse;
 mod writers;
 
 use std::fs::File;
 use std::io::Write;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use plaitfs_config::{Pointer, Rule};
-use plaitfs_engine::journal::{Append, Journal, Refusal, Source};
+use plaitfs_config::Records;
+use plaitfs_engine::journal::{Append, Journal, Refusal, Source, Tally};
 use plaitfs_engine::protocol::{Command, Outcome};
-use plaitfs_engine::{Error, FileKey, Result, Stamp, StreamId, Watch, access};
+use plaitfs_engine::{Calendar, Error, FileKey, Result, Stamp, StreamId, Watch, access};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use self::calls::{Calls, LastCall};
+pub use self::cursor::{Claim, Cursor, Way};
 use self::writers::Writers;
 use crate::fs::Caller;
 use crate::fs::names::{Names, Node, View, reopen};
@@ -35,7 +37,6 @@ pub struct Appends {
     writers: Writers,
     /// For preloaded processes to map.
     pulse: File,
-    wall_skew: i64,
     journal_ns: AtomicU64,
 }
 
@@ -53,23 +54,32 @@ enum Route {
 pub struct Appender {
     id: u64,
     node: Arc<Node>,
-    rule: Rule,
+    records: Records,
     route: Mutex<Route>,
-    /// With a shared pointer, a write at or past this offset is an append.
-    floor: AtomicU64,
+    /// Present if its writes may be appends without `O_APPEND`.
+    pub cursor: Option<Arc<Cursor>>,
+    /// The process that last appended through it.
+    last_pid: AtomicU32,
     /// Of the records that a sync must report as set aside.
     watch: Watch,
 }
 
-/// The latest append to a file on this rank.
+/// A file's end, as this rank's writers know it.
 #[derive(Default)]
 struct Tail {
-    stamp: AtomicI64,
+    /// The size that the kernel was last told, or has written up to since.
+    told: AtomicU64,
+    cursors: Mutex<Vec<Weak<Cursor>>>,
     last_call: Mutex<Option<LastCall>>,
 }
 
 fn tail(node: &Node) -> &Tail {
     node.slots.get()
+}
+
+/// See [`Tail::told`].
+pub fn told(node: &Node) -> &AtomicU64 {
+    &tail(node).told
 }
 
 /// A handle on a stream, given back on drop.
@@ -108,10 +118,15 @@ impl Piece<&[u8]> {
 }
 
 impl<B: AsRef<[u8]>> Piece<B> {
-    pub fn is_append(&self, handle: &Appender) -> bool {
-        let sequential =
-            handle.rule.pointer == Pointer::Shared && self.offset >= handle.floor.load(Relaxed);
-        !self.mapped && (self.flags.contains(OFlags::APPEND) || sequential)
+    pub fn way(&self, handle: &Appender) -> Way {
+        match &handle.cursor {
+            _ if self.mapped => Way::Positional,
+            _ if self.flags.contains(OFlags::APPEND) => Way::Append(None),
+            Some(cursor) => {
+                cursor.way(self.offset, self.bytes.as_ref(), told(&handle.node).load(Relaxed))
+            }
+            None => Way::Positional,
+        }
     }
 
     pub fn is_synchronous(&self) -> bool {
@@ -122,13 +137,6 @@ impl<B: AsRef<[u8]>> Piece<B> {
 impl Appender {
     pub fn is_direct(&self) -> bool {
         matches!(*self.route.lock(), Route::Direct)
-    }
-
-    /// Says whether a truncation is only Fortran's way to end a file at its own position, which with a
-    /// shared pointer is not the file's end.
-    pub fn ends_at(&self, len: u64) -> bool {
-        let shared = self.rule.pointer == Pointer::Shared && self.stream().is_some();
-        self.floor.swap(len, Relaxed) == len && shared && len > 0
     }
 
     pub fn close(&self) {
@@ -146,8 +154,7 @@ impl Appends {
         let drained = journal.clone();
         let pulse = pulse::spawn("lanes", move || drained.tend_lanes())?;
         let (calls, writers, journal_ns) = Default::default();
-        let wall_skew = Stamp::wall_offset();
-        Ok(Self { names, waits, journal, calls, writers, pulse, wall_skew, journal_ns })
+        Ok(Self { names, waits, journal, calls, writers, pulse, journal_ns })
     }
 
     /// The nanoseconds that appends have spent here.
@@ -155,9 +162,25 @@ impl Appends {
         self.journal_ns.load(Relaxed)
     }
 
-    pub fn appender(&self, id: u64, node: Arc<Node>, rule: Rule, len: u64) -> Appender {
-        let watch = self.journal.losses.watch();
-        Appender { id, node, rule, route: Mutex::default(), floor: len.into(), watch }
+    pub fn calendar(&self) -> &Calendar {
+        &self.journal.calendar
+    }
+
+    pub fn appender(
+        &self,
+        id: u64,
+        node: Arc<Node>,
+        records: Records,
+        cursor: Option<Cursor>,
+    ) -> Appender {
+        let (watch, cursor) = (self.journal.losses.watch(), cursor.map(Arc::new));
+        if let Some(cursor) = &cursor {
+            let mut cursors = tail(&node).cursors.lock();
+            cursors.retain(|other| other.strong_count() > 0);
+            cursors.push(Arc::downgrade(cursor));
+        }
+        let (route, last_pid) = Default::default();
+        Appender { id, node, records, route, cursor, last_pid, watch }
     }
 
     /// Registers this rank as one of the file's writers, unless it is already.
@@ -187,6 +210,11 @@ impl Appends {
         if matches!(route, Route::Direct) && self.names.fresh_view(&handle.node, file)?.links() > 0
         {
             return Err(Error::new(Errno::IO, "the backing would not link a file that has a name"));
+        }
+        match (&handle.cursor, &route) {
+            (Some(cursor), Route::Journal(it)) => cursor.joined(self.journal.stretches(it.stream)),
+            (Some(cursor), _) => cursor.turn_positional(),
+            (None, _) => {}
         }
         *handle.route.lock() = route;
         Ok(())
@@ -221,12 +249,34 @@ impl Appends {
         Ok(())
     }
 
-    /// If this rank has records for the file: its length with them, and the last one's time since 1970.
-    pub fn promised(&self, view: &View) -> Option<(u64, Duration)> {
-        let len = self.journal.promised_len(view.listing.key)?;
-        let bypassed = self.journal.last_bypassed(view.listing.key).unwrap_or_default();
-        let last = tail(&view.node).stamp.load(Relaxed).max(bypassed.0);
-        Some((len, Duration::from_nanos(last.saturating_add(self.wall_skew) as u64)))
+    /// As [`Self::publish`], and fails if any have been set aside without anyone being told.
+    pub fn sync_all(&self, caller: &Caller) -> Result<()> {
+        let watch = self.journal.losses.watch();
+        self.publish(caller)?;
+        self.journal.losses.check(None, &watch).map_err(for_a_program)
+    }
+
+    /// See [`access::size`].
+    pub fn size(&self, view: &View) -> (Tally, Option<Command>) {
+        access::size(&self.journal, &view.listing)
+    }
+
+    /// The bytes of the caller's partial lines, which only it can read.
+    pub fn held_len(&self, caller: &Caller, view: &View) -> u64 {
+        self.journal.held_len(view.listing.key, || caller.pid())
+    }
+
+    /// Makes records of them.
+    pub fn seal_process(&self, caller: &Caller, view: &View) {
+        self.call_has_returned(caller, &view.node);
+        self.journal.seal_process(view.listing.key, || caller.pid());
+    }
+
+    /// The caller has been told a file's size.
+    pub fn show(&self, caller: &Caller, node: &Node, size: u64) {
+        let cursors: Vec<_> = tail(node).cursors.lock().iter().filter_map(Weak::upgrade).collect();
+        let pid = (!cursors.is_empty()).then(|| caller.pid());
+        cursors.iter().filter(|cursor| Some(cursor.pid) == pid).for_each(|it| it.show(size));
     }
 
     /// Appends if that needs no waiting. Gives None if it does, and [`Self::append`] must follow.
@@ -238,17 +288,16 @@ impl Appends {
     ) -> Option<Result<()>> {
         self.take_in_hand(caller, &handle.node);
         let privileged = piece.drop_privileges && handle.node.is_privileged();
-        let at_once = piece.is_append(handle) && !piece.is_synchronous() && !privileged;
-        let (_, stream) = handle.stream().filter(|_| at_once)?;
-        match self
-            .offer(caller, handle, piece, |append, call| self.take(handle, stream, append, call))
-        {
+        let Way::Append(stretches) = piece.way(handle) else { return None };
+        let (_, stream) = handle.stream().filter(|_| !piece.is_synchronous() && !privileged)?;
+        let take = |append: &mut Append<'_>, call: &mut _| self.take(handle, stream, append, call);
+        match self.offer(caller, handle, (piece, stretches), take) {
             Ok(()) => Some(Ok(())),
             Err(Refusal::Failed(error)) => {
                 self.call_has_returned(caller, &handle.node);
                 Some(Err(error))
             }
-            Err(Refusal::Full | Refusal::Stale) => None,
+            Err(Refusal::Full | Refusal::Stale | Refusal::Stretched) => None,
         }
     }
 
@@ -278,7 +327,7 @@ impl Appends {
         &self,
         caller: &Caller,
         handle: &Appender,
-        piece: &Piece<impl AsRef<[u8]>>,
+        (piece, stretches): (&Piece<impl AsRef<[u8]>>, Option<u64>),
         take: impl FnOnce(&mut Append<'_>, &mut Option<LastCall>) -> Result<(), E>,
     ) -> Result<(), E> {
         let (bytes, node) = (piece.bytes.as_ref(), &handle.node);
@@ -287,31 +336,50 @@ impl Appends {
         let last = tail(node).last_call.lock().clone();
         let (continues, more, mut call) = self.calls.examine(caller, last.as_ref(), bytes.len());
         let source = Source { handle: handle.id, process: piece.process };
-        let records = handle.rule.records;
-        take(&mut Append { source, writer, records, stamp, bytes, continues, more }, &mut call)?;
-        tail(node).stamp.store(stamp.0, Relaxed);
+        if ![0, writer.pid].contains(&handle.last_pid.swap(writer.pid, Relaxed)) {
+            self.inherit_fragment(handle, source, writer.pid);
+        }
+        let (records, date) = (handle.records, self.calendar().now());
+        let mut append =
+            Append { source, writer, records, stamp, date, stretches, bytes, continues, more };
+        take(&mut append, &mut call)?;
         self.journal_ns.fetch_add(Stamp::now().since(stamp).as_nanos() as u64, Relaxed);
         handle.watch.appended();
-        handle.floor.store(piece.offset + bytes.len() as u64, Relaxed);
+        told(node).fetch_max(piece.offset + bytes.len() as u64, Relaxed);
+        handle.cursor.iter().for_each(|cursor| cursor.appended(piece.offset, bytes));
         Ok(())
     }
 
-    /// Waits for room, and joins the file, as `current` finds it, if the handle has no stream.
+    /// Lets a command end the line that its script has begun.
+    fn inherit_fragment(&self, handle: &Appender, source: Source, pid: u32) {
+        let Some((_, stream)) = handle.stream() else { return };
+        let fragments = self.journal.fragments(stream, source);
+        let left_by = |ancestor| fragments.iter().find(|(_, pid)| *pid == ancestor);
+        if !fragments.is_empty()
+            && let Some((from, _)) = writers::ancestors(pid).find_map(left_by)
+        {
+            self.journal.hand_over(stream, *from, source);
+        }
+    }
+
+    /// Waits for room, and joins the file, as `current` finds it, if the handle has no stream. Says whether
+    /// it has appended, which it has not if the file was stretched.
     pub fn append(
         &self,
         caller: &Caller,
         handle: &Appender,
-        piece: &Piece<impl AsRef<[u8]>>,
+        piece: (&Piece<impl AsRef<[u8]>>, Option<u64>),
         current: impl Fn() -> Result<(Arc<File>, View)>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let since = Instant::now();
-        self.offer(caller, handle, piece, |append, call| {
+        let offered = self.offer(caller, handle, piece, |append, call| {
             loop {
                 // The answer unlocks the file, and a piece after it could land inside another's call.
                 let take = |(_, stream)| (stream, self.take(handle, stream, append, call));
                 match self.waits.before_answer(caller, || handle.stream().map(take))? {
                     Some((_, Ok(()))) => return Ok(()),
-                    Some((_, Err(Refusal::Failed(error)))) => return Err(error),
+                    Some((_, Err(Refusal::Stretched))) => return Err(None),
+                    Some((_, Err(Refusal::Failed(error)))) => return Err(Some(error)),
                     Some((stream, Err(Refusal::Full))) => {
                         self.journal.wait_for_room(POLL);
                         self.waits
@@ -324,13 +392,14 @@ impl Appends {
                         if handle.is_direct() {
                             let mut file =
                                 File::from(reopen(&file, OFlags::WRONLY | OFlags::APPEND)?);
-                            return Ok(file.write_all(append.bytes)?);
+                            return Ok(file.write_all(append.bytes).map_err(Error::from)?);
                         }
                         self.join(caller, handle, &file, &view)?;
                     }
                 }
                 append.stamp = Stamp::now();
             }
-        })
+        });
+        offered.map(|()| true).or_else(|error| error.map_or(Ok(false), Err))
     }
 }

@@ -17,6 +17,7 @@ use crate::fs::Caller;
 const WRITER_LIFE: Duration = Duration::from_secs(1);
 /// No process execs, and so changes its environment, between two writes that are closer than this.
 const SHORTEST_EXEC: Duration = Duration::from_micros(150);
+const MAX_ANCESTORS: usize = 64;
 const MAX_WRITERS: usize = 16_384;
 const MAX_ENVIRONMENTS: usize = 128;
 
@@ -43,6 +44,15 @@ fn insert_within<T>(map: &Mutex<HashMap<u32, T>>, limit: usize, thread: u32, val
         map.clear();
     }
     map.insert(thread, value);
+}
+
+/// A process's parent, and those before it.
+pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
+    let parent = |pid: &u32| {
+        let status = Caller { request: 0, thread: *pid, uid: 0, gid: 0 }.status()?;
+        status.get("PPid")?.parse().ok().filter(|parent| *parent > 0)
+    };
+    std::iter::successors(Some(pid), parent).skip(1).take(MAX_ANCESTORS)
 }
 
 impl Caller {

@@ -1,17 +1,20 @@
 //! What `stat` shows of a file that is being merged, and what its readers here make its owner do.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicU32};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use plaitfs_engine::protocol::{Ask, Command};
-use plaitfs_engine::{Result, Stamp};
+use plaitfs_config::Size;
+use plaitfs_engine::journal::Tally;
+use plaitfs_engine::protocol::{Ask, Command, Outcome};
+use plaitfs_engine::{Date, Result, Stamp};
 use rustix::fs::{self, AtFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
 use super::Files;
 use crate::fs::Caller;
+use crate::fs::appends::told;
 use crate::fs::names::{Changes, Node, ROOT, View};
 
 /// How often an owner is reminded that its file has a reader.
@@ -25,8 +28,6 @@ pub struct Attr {
 
 #[derive(Default)]
 pub(super) struct Shown {
-    /// The size that the kernel was last told.
-    pub size: AtomicU64,
     pub readers: AtomicU32,
     /// The length at which the last merge for a reader failed, if it did.
     stuck_at: Mutex<Option<u64>>,
@@ -39,19 +40,72 @@ pub(super) fn shown(node: &Node) -> &Shown {
 }
 
 impl Files {
-    pub fn attr(&self, view: &View) -> Attr {
+    /// With this rank's records alone, which asks nothing of other ranks.
+    fn attr(&self, view: &View) -> Attr {
+        self.attr_with(view, self.own_tally(view))
+    }
+
+    fn own_tally(&self, view: &View) -> Tally {
+        let tally = self.appends.size(view).0;
+        Tally { date: tally.date.max(Some(view.stat.stx_mtime.into())), ..tally }
+    }
+
+    /// The same, unless that would take back a size that a reader here may rely on, as a mapping does.
+    pub fn steady_attr(&self, caller: &Caller, view: &View) -> Attr {
+        let (node, tally) = (&view.node, self.own_tally(view));
+        let len = view.len().max(if tally.unmerged { tally.len } else { 0 });
+        let shrinks = len < told(node).load(Relaxed) && shown(node).readers.load(Relaxed) > 0;
+        let exact = (shrinks && view.listing.is_active()).then(|| self.exact_attr(caller, view));
+        exact.and_then(Result::ok).unwrap_or_else(|| self.attr_with(view, tally))
+    }
+
+    /// With every reachable rank's records, and the caller's own partial lines.
+    fn exact_attr(&self, caller: &Caller, view: &View) -> Result<Attr> {
+        let is_lazy = || self.rules.size(&self.names.path(&view.node)) == Size::Lazy;
+        let (mut tally, ask) = self.appends.size(view);
+        // The attributes may be from the middle of an epoch that has since finished.
+        let outdated = match ask {
+            _ if view.mirror.is_some() => return Ok(self.attr(view)),
+            _ if !view.listing.is_active() => {
+                view.listing.head().is_some() && view.stat.stx_nlink > 1
+            }
+            Some(_) if is_lazy() => return Ok(self.attr(view)),
+            Some(measure) => {
+                let Outcome::Measured(measured) = self.waits.command(caller, measure)? else {
+                    unreachable!("see Command::Measure")
+                };
+                tally = measured;
+                true
+            }
+            None => {
+                let date = Date::from(view.stat.stx_mtime);
+                view.len() != tally.len || tally.date.is_some_and(|last| last != date)
+            }
+        };
+        let again =
+            (outdated && !tally.unmerged).then(|| self.names.stat(view.node.id)).transpose()?;
+        let view = again.as_ref().unwrap_or(view);
+        let held = if view.listing.is_active() { self.appends.held_len(caller, view) } else { 0 };
+        if held > 0 {
+            let (len, own) =
+                (if tally.unmerged { tally.len } else { view.len() }, self.own_tally(view));
+            tally = Tally { len: len + held, date: tally.date.max(own.date), unmerged: true };
+        }
+        Ok(self.attr_with(view, tally))
+    }
+
+    fn attr_with(&self, view: &View, tally: Tally) -> Attr {
         let (node, shown, mut stat) = (&view.node, shown(&view.node), view.stat);
         if view.listing.is_active() {
             (stat.stx_size, stat.stx_nlink) = (view.len(), view.links());
-            if let Some((promised, appended)) = self.appends.promised(view) {
-                stat.stx_size = stat.stx_size.max(promised);
+            if tally.unmerged {
+                stat.stx_size = stat.stx_size.max(tally.len);
                 // Programs that copy sparse files take a file with no blocks for one long hole.
                 stat.stx_blocks = stat.stx_blocks.max(stat.stx_size.div_ceil(512));
-                for time in [&mut stat.stx_mtime, &mut stat.stx_ctime] {
-                    let latest = (time.tv_sec, time.tv_nsec)
-                        .max((appended.as_secs() as i64, appended.subsec_nanos()));
-                    (time.tv_sec, time.tv_nsec) = latest;
-                }
+                let modified = tally.date.unwrap_or(stat.stx_mtime.into());
+                let changed = modified.max(stat.stx_ctime.into());
+                (stat.stx_mtime.tv_sec, stat.stx_mtime.tv_nsec) = modified.split();
+                (stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec) = changed.split();
             }
             // A program that stops at the size, as `tar` does, must run into the failure to merge too.
             if shown.readers.load(Relaxed) > 0 && *shown.stuck_at.lock() == Some(view.len()) {
@@ -66,7 +120,8 @@ impl Files {
             // The hidden state directory is one of the links. Some filesystems count none.
             stat.stx_nlink -= u32::from(stat.stx_nlink > 2);
         }
-        shown.size.store(stat.stx_size, Relaxed);
+        told(node).store(stat.stx_size, Relaxed);
+        self.appends.calendar().note(stat.stx_mtime.into());
         if view.mirror.is_some() {
             stat.stx_mode &= !0o7222;
             (stat.stx_size, stat.stx_blocks, stat.stx_nlink) = (0, 0, 1);
@@ -104,21 +159,33 @@ impl Files {
     }
 
     pub(super) fn merge_to_read(&self, caller: &Caller, view: &View) -> Result<()> {
+        if view.listing.is_active() {
+            self.appends.seal_process(caller, view);
+        }
         let merged = self.waits.merge(caller, &view.listing, true).map(drop);
         let stuck = merged.as_ref().is_err_and(|error| error.errno() != Errno::INTR);
         *shown(&view.node).stuck_at.lock() = stuck.then(|| view.len());
         merged
     }
 
-    pub fn getattr(&self, id: u64) -> Result<Attr> {
-        Ok(self.attr(&self.names.stat(id)?))
+    /// The kernel names the `handle` for a seek to the end, but not for `fstat`.
+    pub fn getattr(&self, caller: &Caller, id: u64, handle: Option<u64>) -> Result<Attr> {
+        let view = self.names.stat(id)?;
+        let attr = self.exact_attr(caller, &view)?;
+        self.appends.show(caller, &view.node, attr.stat.stx_size);
+        let handle = handle.and_then(|handle| self.handle(handle).ok());
+        handle.iter().flat_map(|it| &it.appender.cursor).for_each(|it| it.show(attr.stat.stx_size));
+        Ok(attr)
     }
 
     pub fn setattr(&self, caller: &Caller, id: u64, changes: &Changes) -> Result<Attr> {
         let node = self.names.node(id)?;
         if let Some(size) = changes.size {
             self.set_size(caller, &node, changes.handle, size)?;
+        } else if changes.times.is_some() {
+            // Its merge would set the time again.
+            self.appends.seal_process(caller, &self.names.stat(id)?);
         }
-        Ok(self.attr(&self.names.change(caller, &node, changes)?))
+        Ok(self.steady_attr(caller, &self.names.change(caller, &node, changes)?))
     }
 }

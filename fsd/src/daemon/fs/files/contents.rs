@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 use super::{Files, Handle};
 use crate::fs::Caller;
-use crate::fs::appends::Piece;
+use crate::fs::appends::{Piece, Way};
 use crate::fs::names::{Node, View};
 use crate::fs::waits::unless_unmerged;
 
@@ -87,22 +87,36 @@ impl Files {
 
     pub fn write(&self, caller: &Caller, piece: &Piece<impl AsRef<[u8]>>) -> Result<()> {
         let handle = &*self.handle(piece.handle)?;
-        let (appends, current) =
-            (piece.is_append(&handle.appender), || self.current(caller, handle));
-        let write = || {
+        let (mut way, current) = (piece.way(&handle.appender), || self.current(caller, handle));
+        let mut write = || {
             if piece.drop_privileges {
-                if self.names.is_site_wide() && !appends {
+                if self.names.is_site_wide() && !matches!(way, Way::Append(_)) {
                     // Another rank may have changed the mode, and the backing lets root's writes keep it.
                     current()?;
                 }
                 self.names.drop_privileges(&handle.node)?;
             }
-            if appends {
-                return self.appends.append(caller, &handle.appender, piece, current);
+            let bytes = piece.bytes.as_ref();
+            loop {
+                way = match way {
+                    Way::Positional => return self.write_at(caller, handle, piece.offset, bytes),
+                    Way::Turn => self.turn(caller, handle, piece.offset + bytes.len() as u64)?,
+                    Way::Append(stretches) => {
+                        if self.appends.append(
+                            caller,
+                            &handle.appender,
+                            (piece, stretches),
+                            current,
+                        )? {
+                            return Ok(());
+                        }
+                        self.reconsider(caller, handle)?
+                    }
+                }
             }
-            self.write_at(caller, handle, piece.offset, piece.bytes.as_ref())
         };
         let written = write();
+        let appends = matches!(way, Way::Append(_));
         if written.is_err() || !appends {
             self.appends.call_has_returned(caller, &handle.node);
         }
@@ -117,6 +131,7 @@ impl Files {
     fn write_at(&self, caller: &Caller, handle: &Handle, offset: u64, bytes: &[u8]) -> Result<()> {
         let (file, view) = self.current(caller, handle)?;
         let end = offset + bytes.len() as u64;
+        self.look_for_clash(handle, (&file, &view), offset, bytes);
         if access::write_is_epoch(&view.listing) {
             self.check_len(&file, &view, end)?;
             let edit = Edit::Overwrite { offset, bytes: Bytes::copy_from_slice(bytes) };
@@ -154,10 +169,16 @@ impl Files {
             let file = self.names.open_for(caller, node, OFlags::WRONLY)?;
             return self.truncate(caller, node, &file.into(), len);
         };
-        if handle.appender.ends_at(len) {
-            return Ok(());
+        let cursor = handle.appender.cursor.as_ref();
+        match cursor.map_or(Some(Way::Positional), |cursor| cursor.way_to_truncate(len)) {
+            None => return Ok(()),
+            Some(Way::Turn) => _ = self.turn(caller, &handle, len)?,
+            Some(_) => {}
         }
-        self.truncate(caller, node, &self.current(caller, &handle)?.0, len)
+        self.truncate(caller, node, &self.current(caller, &handle)?.0, len)?;
+        cursor.inspect(|cursor| cursor.restart(len));
+        handle.frontier.store(len, Relaxed);
+        Ok(())
     }
 
     pub fn truncate(&self, caller: &Caller, node: &Arc<Node>, file: &File, len: u64) -> Result<()> {

@@ -3,6 +3,7 @@
 mod attrs;
 mod collective;
 mod contents;
+mod offsets;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -10,8 +11,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::{Mutex, RwLock};
 use plaitfs_config::{FileRules, Pointer};
@@ -22,8 +23,9 @@ use rustix::io::Errno;
 
 pub use self::attrs::Attr;
 use self::attrs::shown;
+pub use self::offsets::Warnings;
 use crate::fs::Caller;
-use crate::fs::appends::{Appender, Appends};
+use crate::fs::appends::{Appender, Appends, Cursor, told};
 use crate::fs::names::{Names, Node, Slots, View};
 use crate::fs::waits::{Waits, unless_unmerged};
 
@@ -35,6 +37,7 @@ pub struct Files {
     appends: Arc<Appends>,
     waits: Arc<Waits>,
     rules: FileRules,
+    pub warnings: Warnings,
     handles: RwLock<HashMap<u64, Arc<Handle>>>,
 }
 
@@ -50,6 +53,8 @@ pub struct Handle {
     /// The indexed length when the file was opened, and the range below it that was written directly.
     indexed: u64,
     overwritten: Mutex<Option<Range<u64>>>,
+    /// Where its positional writes have reached, as long as each was at the end of the file.
+    frontier: AtomicU64,
     collective: AtomicBool,
 }
 
@@ -57,6 +62,8 @@ pub struct Opened {
     pub handle: u64,
     /// Whether the handle may see the file grow through a merge.
     pub merging: bool,
+    /// A length for the kernel, which stops `exec`, `sendfile` and their like at its own without asking.
+    pub len: Option<u64>,
 }
 
 impl Handle {
@@ -88,7 +95,14 @@ impl Files {
         waits: Arc<Waits>,
         rules: FileRules,
     ) -> Self {
-        Self { names, appends, waits, rules, handles: RwLock::default() }
+        Self {
+            names,
+            appends,
+            waits,
+            rules,
+            warnings: Warnings::default(),
+            handles: RwLock::default(),
+        }
     }
 
     pub fn handle(&self, id: u64) -> Result<Arc<Handle>> {
@@ -139,8 +153,9 @@ impl Files {
         let (node, fd) = self.names.create(caller, parent, name, mode, flags)?;
         let id = node.id;
         let created = self.adopt(caller, node, fd, flags).and_then(|opened| {
-            let attr = self.getattr(id).inspect_err(|_| _ = self.release(caller, opened.handle))?;
-            Ok((attr, opened))
+            let view =
+                self.names.stat(id).inspect_err(|_| _ = self.release(caller, opened.handle))?;
+            Ok((self.steady_attr(caller, &view), opened))
         });
         created.inspect_err(|_| self.names.forget(id, 1))
     }
@@ -156,45 +171,71 @@ impl Files {
         let writes = access != OFlags::RDONLY;
         let view = self.names.fresh_view(&node, &file)?;
         let truncates = flags.contains(OFlags::TRUNC);
-        let known_size = shown(&node).size.load(Relaxed);
-        let len = if truncates { 0 } else { self.attr(&view).stat.stx_size };
+        let len = if truncates { 0 } else { view.len() };
         let path = self.names.path(&node);
         let (id, rule) = (self.names.new_id(), self.rules.rule(&path));
+        let guesses = rule.pointer == Pointer::Auto;
+        let disguises = match rule.pointer {
+            Pointer::Private => false,
+            Pointer::Shared => writes,
+            Pointer::Auto => {
+                let plain = !flags.intersects(OFlags::APPEND | OFlags::TRUNC | OFlags::EXCL);
+                writes && plain && !node.foreign
+            }
+        };
+        let cursor = disguises.then(|| Cursor::new(caller.pid(), guesses));
         let handle = Handle {
             id,
             access,
-            appender: self.appends.appender(id, node.clone(), rule, len),
+            appender: self.appends.appender(id, node.clone(), rule.records, cursor),
             node,
             slots: Slots::default(),
             file: Mutex::default(),
             indexed: access::indexed_len(&view.listing, len),
             overwritten: Mutex::default(),
+            frontier: len.into(),
             collective: self.rules.collective_read(&path).into(),
         };
-        let appends = writes && (flags.contains(OFlags::APPEND) || rule.pointer == Pointer::Shared);
+        let appends = disguises || (writes && flags.contains(OFlags::APPEND));
         if appends {
-            self.appends.join(caller, &handle.appender, &file, &view)?;
+            let joined = self.appends.join(caller, &handle.appender, &file, &view);
+            match (joined, handle.appender.cursor.as_ref().filter(|_| guesses)) {
+                // A program that may only mean to read, or to make room, must get its descriptor.
+                (Err(error), Some(cursor)) if error.errno() != Errno::INTR => {
+                    tracing::warn!("writes to {path:?} stay positional: {error}");
+                    cursor.turn_positional();
+                }
+                (joined, _) => joined?,
+            }
         }
         if truncates {
             // Having joined, the file has state, and the truncation is ordered with other ranks' appends.
             self.truncate(caller, &handle.node, &file, 0)?;
+            told(&handle.node).store(0, Relaxed);
         } else if flags.bits() & EXEC != 0 {
-            // `exec` maps the file without asking for its size. This makes the kernel look it up again.
-            if self.waits.merge(caller, &view.listing, true)?
-                && self.names.fresh_view(&handle.node, &file)?.len() != known_size
-            {
-                return Err(Errno::STALE.into());
-            }
+            self.merge_to_read(caller, &view)?;
         } else if handle.reads() {
             // What is written stays readable. The error comes again at its end.
             unless_unmerged(self.merge_to_read(caller, &view))?;
+        }
+        let mut grown = None;
+        if handle.reads() && !truncates {
+            let merged =
+                view.listing.is_active().then(|| self.names.fresh_view(&handle.node, &file));
+            let len = merged.transpose()?.map_or(len, |view| view.len());
+            let before = told(&handle.node).fetch_max(len, Relaxed);
+            grown = (before < len || view.listing.is_active()).then_some(len);
+        }
+        if let Some(cursor) = handle.appender.cursor.as_ref().filter(|_| !truncates) {
+            let size = || self.getattr(caller, handle.node.id, None).map(|it| it.stat.stx_size);
+            cursor.restart(if flags.contains(OFlags::APPEND) { len } else { size()? });
         }
         if handle.reads() || !flags.contains(OFlags::APPEND) || handle.appender.is_direct() {
             handle.keep(file);
         }
         shown(&handle.node).readers.fetch_add(handle.reads().into(), Relaxed);
         self.handles.write().insert(id, Arc::new(handle));
-        Ok(Opened { handle: id, merging: appends || view.listing.is_active() })
+        Ok(Opened { handle: id, merging: appends || view.listing.is_active(), len: grown })
     }
 
     pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {

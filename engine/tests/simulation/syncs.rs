@@ -40,11 +40,14 @@ fn shape(name: &Name) -> String {
     format!("{}{}{item}", parts[0], if parts.len() > 1 { "/*" } else { "" })
 }
 
-/// Many edits under lost ranks, since those lead to the rarest syncs.
+/// Many edits, or else spills, under lost ranks, since those lead to the rarest syncs.
 fn crashing(scenario: &mut Scenario) {
     scenario.climate = Climate::Stormy;
     scenario.rates = Rates { crash: 0.0005, kill: 0.003, suspend: 0.003, ..Rates::default() };
-    (scenario.edit, scenario.unlink, scenario.nodes) = (0.3, 0.0, 3);
+    (scenario.unlink, scenario.nodes) = (0.0, 3);
+    if scenario.long == 0.0 {
+        scenario.edit = 0.3;
+    }
 }
 
 #[test]

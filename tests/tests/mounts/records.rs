@@ -150,9 +150,9 @@ fn records_that_last_until_a_close_outgrow_the_journal_and_stay_whole() {
     found.sort();
     assert_eq!(found, (0..12).map(|n| (n as u8, lengths(n))).collect::<Vec<_>>());
     cluster.command(plait()).arg("verify").arg(cluster[0].path("all.gz")).succeeds();
+    bypass::assert_taken_if_preloaded(&cluster);
     cluster.unmount_all();
     assert_eq!(fs::read_dir(cluster.main_file(".plait/spills")).unwrap().count(), 0);
-    bypass::assert_taken_if_preloaded(&cluster);
 }
 
 /// The length of each run of equal bytes.

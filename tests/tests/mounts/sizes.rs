@@ -130,7 +130,7 @@ fn a_partial_line_counts_only_for_the_process_that_can_read_it() {
 
 #[test]
 fn the_time_is_the_last_appends_on_every_rank_and_stays() {
-    let cluster = Cluster::of(3).config(UNHURRIED).start();
+    let cluster = Cluster::of(3).config("merge.interval = '2s'").start();
     let mut files = [0, 1].map(|rank| cluster[rank].open_append("a.log"));
     files[0].write_all(b"first\n").unwrap();
     std::thread::sleep(Duration::from_millis(50));

@@ -56,6 +56,9 @@ fn outgrown() -> (Fixture, Backing, [String; 2]) {
         backing.write(&file, [FIRST, SECOND][number % 2], &text);
         written[number % 2] += &text;
     }
+    while file.try_write(FIRST, "fill") == Ok(()) {
+        written[0] += "fill";
+    }
     (file, backing, written)
 }
 

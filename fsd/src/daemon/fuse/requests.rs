@@ -217,9 +217,8 @@ impl Filesystem for Adapter {
                 return Ok(OpenFile(opened.handle, LIKE_A_PIPE));
             }
             let opened = fs.files.open(caller, node.0, open_flags(flags.0), drop_privileges)?;
-            if let Some((len, notifier)) = opened.len.zip(notifier.get()) {
-                // Storing nothing at an offset raises the kernel's size to it, and takes no lock.
-                let stored = notifier.store(node, len, &[]);
+            if let Some(((offset, byte), notifier)) = opened.last_byte.zip(notifier.get()) {
+                let stored = notifier.store(node, offset, &[byte]);
                 stored.inspect_err(|_| fs.release(caller, opened.handle))?;
             }
             Ok(OpenFile(opened.handle, caching(direct_mmap, opened.merging)))

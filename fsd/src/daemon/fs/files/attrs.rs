@@ -1,15 +1,17 @@
 //! What `stat` shows of a file that is being merged, and what its readers here make its owner do.
 
+use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU32};
+use std::sync::atomic::{AtomicI32, AtomicI64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use plaitfs_config::Size;
+use plaitfs_engine::backing::read_into;
 use plaitfs_engine::journal::Tally;
 use plaitfs_engine::protocol::{Ask, Command, Outcome};
 use plaitfs_engine::{Date, Result, Stamp};
-use rustix::fs::{self, AtFlags, Statx, StatxFlags};
+use rustix::fs::{self, AtFlags, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
 use super::Files;
@@ -28,11 +30,20 @@ pub struct Attr {
 
 #[derive(Default)]
 pub(super) struct Shown {
-    pub readers: AtomicU32,
+    /// The handles that read, and those of them that also write.
+    readers: AtomicI32,
+    updaters: AtomicI32,
     /// The length at which the last merge for a reader failed, if it did.
     stuck_at: Mutex<Option<u64>>,
     /// The stamp of the last time that the owner was told of a reader.
     watched: AtomicI64,
+}
+
+impl Shown {
+    pub fn count(&self, access: OFlags, change: i32) {
+        self.readers.fetch_add(change * i32::from(access != OFlags::WRONLY), Relaxed);
+        self.updaters.fetch_add(change * i32::from(access == OFlags::RDWR), Relaxed);
+    }
 }
 
 pub(super) fn shown(node: &Node) -> &Shown {
@@ -127,6 +138,21 @@ impl Files {
             (stat.stx_size, stat.stx_blocks, stat.stx_nlink) = (0, 0, 1);
         }
         Attr { id: view.mirror.unwrap_or(node.id), stat }
+    }
+
+    /// The kernel stops `exec`, `sendfile` and their like at the size from the lookup, which was `before`
+    /// the merge for this open. Storing the last byte in its cache moves that on.
+    pub(super) fn last_byte(&self, file: &File, before: &View) -> Result<Option<(u64, u8)>> {
+        let (node, active) = (&before.node, before.listing.is_active());
+        let len = if active { self.names.fresh_view(node, file)?.len() } else { before.len() };
+        // The kernel may yet have to apply what it was told. But a mapping may have changed that byte.
+        let in_doubt = active && shown(node).updaters.load(Relaxed) == 0;
+        if len == 0 || !(in_doubt || len > told(node).load(Relaxed)) {
+            return Ok(None);
+        }
+        let mut byte = [0];
+        self.names.backing().refresh(file)?;
+        Ok((read_into(file, &mut byte, len - 1)? == 1).then_some((len - 1, byte[0])))
     }
 
     /// Tells an active file's owner that it has a reader here, if it has.

@@ -62,8 +62,8 @@ pub struct Opened {
     pub handle: u64,
     /// Whether the handle may see the file grow through a merge.
     pub merging: bool,
-    /// A length for the kernel, which stops `exec`, `sendfile` and their like at its own without asking.
-    pub len: Option<u64>,
+    /// The file's last byte and its offset, if the kernel may not know that the file reaches so far.
+    pub last_byte: Option<(u64, u8)>,
 }
 
 impl Handle {
@@ -218,14 +218,8 @@ impl Files {
             // What is written stays readable. The error comes again at its end.
             unless_unmerged(self.merge_to_read(caller, &view))?;
         }
-        let mut grown = None;
-        if handle.reads() && !truncates {
-            let merged =
-                view.listing.is_active().then(|| self.names.fresh_view(&handle.node, &file));
-            let len = merged.transpose()?.map_or(len, |view| view.len());
-            let before = told(&handle.node).fetch_max(len, Relaxed);
-            grown = (before < len || view.listing.is_active()).then_some(len);
-        }
+        let reads = handle.reads() && !truncates;
+        let last_byte = if reads { self.last_byte(&file, &view)? } else { None };
         if let Some(cursor) = handle.appender.cursor.as_ref().filter(|_| !truncates) {
             let size = || self.getattr(caller, handle.node.id, None).map(|it| it.stat.stx_size);
             cursor.restart(if flags.contains(OFlags::APPEND) { len } else { size()? });
@@ -233,9 +227,9 @@ impl Files {
         if handle.reads() || !flags.contains(OFlags::APPEND) || handle.appender.is_direct() {
             handle.keep(file);
         }
-        shown(&handle.node).readers.fetch_add(handle.reads().into(), Relaxed);
+        shown(&handle.node).count(access, 1);
         self.handles.write().insert(id, Arc::new(handle));
-        Ok(Opened { handle: id, merging: appends || view.listing.is_active(), len: grown })
+        Ok(Opened { handle: id, merging: appends || view.listing.is_active(), last_byte })
     }
 
     pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
@@ -259,7 +253,7 @@ impl Files {
 
     pub fn release(&self, caller: &Caller, handle: u64) -> Option<Arc<Handle>> {
         let handle = self.handles.write().remove(&handle)?;
-        shown(&handle.node).readers.fetch_sub(handle.reads().into(), Relaxed);
+        shown(&handle.node).count(handle.access, -1);
         handle.appender.close();
         let overwritten = handle.overwritten.lock().take();
         if let Err(error) =

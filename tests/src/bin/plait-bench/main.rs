@@ -15,6 +15,7 @@ mod plot;
 mod provenance;
 mod rails;
 mod sharing;
+mod sizes;
 mod table;
 
 use std::path::PathBuf;
@@ -38,6 +39,7 @@ const CASES: &[(&str, Case)] = &[
     ("tenfold-file", |effort| growth::tenfold(effort, 1 << 20, 128)),
     ("preloading", delays::preloading),
     ("reopen", appends::reopen),
+    ("sizes", sizes::exact_and_lazy),
     ("large-file-write", large_file::write),
     ("large-file-read", large_file::read),
     ("ordered-1MiB", |effort| sharing::ordered(effort, 1 << 20, 128)),

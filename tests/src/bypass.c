@@ -189,6 +189,8 @@ static void scribble(void) {
         while (!path && fgets(entry, sizeof entry, maps))
             if (strstr(entry, "/lane.") && sscanf(entry, "%p", &lane)) path = strtok(strchr(entry, '/'), "\n");
         fclose(maps);
+        // A crowded journal grants no lane.
+        if (!path && round == 0) round--;
         if (!path) continue;
         *(volatile long *)(lane + 64) += 8 * (rand() % 1000);
         for (int i = 0; i < round * 50; i++) lane[rand() % (2 * PAGE)] = rand();

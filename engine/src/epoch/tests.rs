@@ -1,14 +1,16 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
 use super::*;
 use crate::clock::Estimate;
 use crate::format::Writer;
+use crate::format::envelope::Enveloped;
 use crate::format::frame::*;
+use crate::format::index::Entry;
 use crate::format::listing::Phase;
 use crate::journal::RecordInfo;
-use crate::{Epoch, FileId, RankId, Stamp, StreamId};
+use crate::{Date, Epoch, FileId, RankId, Stamp, StreamId};
 
 const PIN: Pin = Pin { inode: 7, epoch: Epoch(0), nonce: 0 };
 const NO_LIMIT: Limits = Limits { bytes: 1 << 40, records: 1 << 40 };
@@ -123,6 +125,26 @@ fn large_records_are_built_where_they_are_unless_that_is_too_unfair() {
     assert_eq!(dealt(&[input(3, &lone, 8)], 2, NO_LIMIT, (8, 8)).0, [(1, 4), (2, 8)]);
 }
 
+#[test]
+fn a_range_goes_to_the_holder_of_over_half_or_else_to_a_builder_that_it_leaves_nearer_fair() {
+    let of = |inputs: &[Input]| dealt(inputs, 2, NO_LIMIT, (8, 8)).0;
+    assert_eq!(of(&[input(1, &[(1, 2)], 8), input(2, &[(2, 14)], 8)]), [(2, 2)]);
+    assert_eq!(of(&[input(2, &[(1, 8)], 8), input(3, &[(1, 8)], 8)]), [(1, 1)]);
+    assert_eq!(of(&[input(3, &[(1, 8), (2, 16), (3, 8)], 8)]), [(1, 2), (2, 3)]);
+}
+
+#[test]
+fn a_digest_ends_with_the_record_that_fills_it() {
+    let input = input(1, &[(1, 2), (2, 6), (3, 9), (4, 1)], 8);
+    assert!(input.summary.digests.iter().map(|it| (it.records, it.bytes)).eq([
+        (2, 8),
+        (1, 9),
+        (1, 1)
+    ]));
+    assert_eq!(input.bytes(), 18);
+    assert_eq!(Limits { bytes: 5, records: 7 }.times(3), Limits { bytes: 15, records: 21 });
+}
+
 /// As a builder would, where the byte at each position of rank R is R + 4 * position.
 fn build(range: &Range, all: &[Vec<RecordInfo>], limits: Limits, size: u64) -> (Share, Vec<u8>) {
     let fetch = |Source { window, .. }: &Source| {
@@ -149,10 +171,12 @@ fn build(range: &Range, all: &[Vec<RecordInfo>], limits: Limits, size: u64) -> (
         .flat_map(|it| it.assemble(&it.slices.iter().map(read).collect::<Vec<Bytes>>()));
     share.blocks = layouts.iter().map(|it| block(it.offset, it.bytes() as u32)).collect();
     assert!(layouts.iter().all(|it| it.offset / size == (it.offset + it.bytes() - 1) / size));
+    let sources = |it: &Layout| it.slices.iter().map(|it| it.source).collect::<BTreeSet<_>>();
+    assert!(layouts.iter().all(|it| sources(it).len() == it.slices.len()), "one read for each");
     let origins = batch
         .records()
         .map(|it| batch.origins[batch.authors[it.unwrap().author as usize].origin as usize].rank);
-    assert_eq!(origins.collect::<std::collections::BTreeSet<_>>().len(), batch.authors.len());
+    assert_eq!(origins.collect::<BTreeSet<_>>().len(), batch.authors.len());
     share.rows = (!layouts.is_empty()).then(|| Rows::Staged(block(0, 9)));
     (share, bytes.collect())
 }
@@ -242,6 +266,57 @@ fn a_cut_keeps_the_silent_and_drops_the_closed_the_departed_and_silent_newcomers
     assert!(
         proposed.state.members.iter().map(|it| it.voided.is_some()).eq([false, true, true, false])
     );
+}
+
+#[test]
+fn a_writer_stays_unconfirmed_from_its_latest_epoch_and_only_its_own_rank_adds_a_stream() {
+    let writer = |rank, epoch| Unconfirmed { rank: RankId(rank), epoch: Epoch(epoch) };
+    let before = State { unconfirmed: vec![writer(1, 1), writer(2, 1)], ..state(1) };
+    let mut proposed = Proposed::after(&before, &[RankId(2)]);
+    assert_eq!(proposed.state.unconfirmed, [writer(1, 1), writer(2, 3)]);
+    assert!(proposed.join(&[(stream(5), RankId(6))]).is_empty());
+    assert_eq!(proposed.state.members, before.members);
+}
+
+#[test]
+fn every_record_of_a_recovered_stream_is_late() {
+    let mut proposed = Proposed::after(&state(1), &[]);
+    (proposed.state.members[0].holder, proposed.state.members[0].missed) = (RankId(6), true);
+    let Input { clock, until, summary, .. } = input(1, &[(1, 5)], 9);
+    let heard = [(RankId(6), Heard { clock, until, streams: vec![summary], quiet: true })];
+    let inputs = proposed.hear(heard.into(), (1, &BTreeMap::new()), |_| false, Stamp(9));
+    assert_eq!(inputs[0].late_before, Stamp::MAX);
+}
+
+#[test]
+fn a_partial_epoch_is_complete_only_to_a_clock_error_before_what_it_left_out() {
+    let mut proposed = Proposed::after(&state(1), &[]);
+    let clock = Estimate::measure(Stamp(0), Stamp(10), Stamp(20));
+    proposed.progress.complete_to = Stamp::MAX;
+    proposed.account(&[Input { clock, ..input(1, &[], 9) }], Some(Stamp(100)));
+    assert_eq!(proposed.progress.complete_to, Stamp(89));
+}
+
+#[test]
+fn an_append_has_its_latest_date_unless_a_record_is_late_or_undated() {
+    let date = |second: &[(i64, u64)], date: Option<i64>, late_before| {
+        let mut inputs = [input(1, &[(1, 5)], 9), Input { late_before, ..input(2, second, 9) }];
+        (inputs[0].summary.date, inputs[1].summary.date) = (Some(Date(7)), date.map(Date));
+        let mut proposed = Proposed { work: Work::Truncate, ..Proposed::after(&state(2), &[]) };
+        proposed.account(&inputs, None);
+        proposed.date.map(|date| date.0)
+    };
+    assert_eq!(date(&[(2, 5)], Some(8), Stamp::MIN), Some(8));
+    assert_eq!(date(&[], Some(8), Stamp::MIN), Some(7));
+    assert_eq!([date(&[(2, 5)], None, Stamp::MIN), date(&[(2, 5)], Some(8), Stamp(3))], [None; 2]);
+}
+
+#[test]
+fn a_truncation_is_indexed_and_leaves_what_it_does_not_cut() {
+    let mut proposed = Proposed::after(&state(1), &[]);
+    proposed.truncate(5);
+    let entry = Rows::Inline(Entry::Truncate { len: 5 }.encode().into());
+    assert_eq!((proposed.state.indexed, proposed.rows), (true, vec![entry]));
 }
 
 #[test]

@@ -35,9 +35,14 @@ impl Journal {
         }
     }
 
-    /// The sources that hold a partial line of a file for a process, with how many. Its id is asked for only if
-    /// anything is held, and with the journal unlocked.
-    fn held_by(&self, key: FileKey, pid: impl FnOnce() -> u32) -> Vec<(StreamId, Source, u64)> {
+    /// The sources that hold bytes of a file for a process, with how many: those of a partial line, or with
+    /// `all` of any record. Its id is asked for only if anything is held, and with the journal unlocked.
+    fn held_by(
+        &self,
+        key: FileKey,
+        all: bool,
+        pid: impl FnOnce() -> u32,
+    ) -> Vec<(StreamId, Source, u64)> {
         let inner = self.drained();
         let stream = inner.open.get(&key).and_then(|serial| inner.streams.get(serial));
         let Some(id) = stream.filter(|it| it.held_bytes > 0).map(|it| it.info.id) else {
@@ -46,20 +51,31 @@ impl Journal {
         drop(inner);
         let (pid, mut inner) = (pid(), self.inner.lock());
         let drafts = inner.stream(id).into_iter().flat_map(|stream| &stream.drafts);
-        let own = drafts.filter(|(_, draft)| draft.pid == pid && !draft.may_spill);
+        let own = drafts.filter(|(_, draft)| draft.pid == pid && (all || !draft.may_spill));
         own.map(|(source, draft)| (id, *source, draft.len)).collect()
     }
 
     /// How many bytes a process has in partial lines of a file.
     pub fn held_len(&self, key: FileKey, pid: impl FnOnce() -> u32) -> u64 {
-        self.held_by(key, pid).iter().map(|(.., len)| len).sum()
+        self.held_by(key, false, pid).iter().map(|(.., len)| len).sum()
     }
 
-    /// Makes records of them.
-    pub fn seal_process(&self, key: FileKey, pid: impl FnOnce() -> u32) {
-        for (id, source, _) in self.held_by(key, pid) {
-            let mut inner = self.inquired(id, |other| other == source);
-            inner.seal_sources(id, Stamp::now(), |other| other == source);
+    /// Makes records of them, or of `all` that it holds.
+    pub fn seal_process(&self, key: FileKey, all: bool, pid: impl FnOnce() -> u32) {
+        self.held_by(key, all, pid).into_iter().for_each(|(id, of, _)| self.seal_source(id, of));
+    }
+
+    pub fn seal_source(&self, id: StreamId, source: Source) {
+        let chosen = |other| other == source;
+        self.date_held(id, chosen);
+        self.inquired(id, chosen).seal_sources(id, Stamp::now(), chosen);
+    }
+
+    /// Call it before the chosen sources' bytes are sealed. Whoever has read the file meanwhile has not seen them.
+    pub fn date_held(&self, id: StreamId, chosen: impl Fn(Source) -> bool) {
+        let mut inner = self.drained();
+        if let Some(stream) = inner.stream(id).filter(|it| it.drafts.keys().any(|of| chosen(*of))) {
+            stream.date = stream.date.max(Some(self.calendar.now()));
         }
     }
 }

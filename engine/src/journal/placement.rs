@@ -4,8 +4,13 @@
 //! overlap then land where they said, unless an edit *stretches* the file first. So before an edit does
 //! that, every member stops taking them, and those that it has taken are merged.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use super::{Append, Journal};
 use crate::{Stamp, StreamId};
+
+const REMEMBERED_EDITS: usize = 64;
 
 #[derive(Default)]
 pub struct Placement {
@@ -14,6 +19,8 @@ pub struct Placement {
     dirty: bool,
     /// The position that is past all the others.
     end: u64,
+    /// When the latest edits were announced, and the offsets that they change.
+    edits: VecDeque<(Stamp, Range<u64>)>,
 }
 
 impl Placement {
@@ -33,7 +40,27 @@ impl Journal {
         self.inner.lock().stream(id).map_or(0, |stream| stream.placement.stretches)
     }
 
-    /// Counts another, and says whether it must wait for records after `mark` to be merged.
+    pub(crate) fn note_edit(&self, id: StreamId, now: Stamp, span: Range<u64>) {
+        self.inner.lock().with(id, |stream, _| {
+            let edits = &mut stream.placement.edits;
+            edits.push_back((now, span));
+            // The oldest entry comes to stand for all before it.
+            if edits.len() > REMEMBERED_EDITS {
+                let (_, oldest) = edits.pop_front().expect("there are many");
+                let next = &mut edits[0].1;
+                *next = next.start.min(oldest.start)..next.end.max(oldest.end);
+            }
+        });
+    }
+
+    /// Whether an edit may have changed some of these offsets of a stream's file, since a time.
+    pub fn was_edited(&self, id: StreamId, since: Stamp, span: Range<u64>) -> bool {
+        let mut inner = self.inner.lock();
+        let mut edits = inner.stream(id).into_iter().flat_map(|stream| &stream.placement.edits);
+        edits.any(|(at, edit)| *at >= since && edit.start < span.end && span.start < edit.end)
+    }
+
+    /// Counts another stretch, and says whether it must wait for records after `mark` to be merged.
     pub(crate) fn stretch(&self, id: StreamId, mark: u64, now: Stamp) -> bool {
         let waits = self.inquired(id, |_| true).with(id, |stream, log| {
             stream.placement.stretches += 1;

@@ -58,6 +58,9 @@ async fn sum_up(
     let Some(to) = env.journal.cut(stream, mark, until, terms.seal_held) else {
         return Ok(Some(closed));
     };
+    terms
+        .edit
+        .inspect(|(start, end)| env.journal.note_edit(stream, env.runtime.now(), *start..*end));
     let placed = terms.stretch && env.journal.stretch(stream, from, env.runtime.now());
     let (in_use, date) =
         env.journal.backlog(stream).map_or((false, None), |it| (it.in_use, it.date));

@@ -45,12 +45,19 @@ pub async fn stage(
     };
     let drops_pending = matches!(edit, Edit::Truncate(len) if len <= proposed.state.len);
     let limits = (!drops_pending).then_some(Limits { bytes: 0, records: 0 });
-    let stretch = edit.reach() > proposed.state.len;
-    let terms = Terms { limits, seal_held: drops_pending, stretch, ..Terms::default() };
+    let (stretch, span) = (edit.reach() > proposed.state.len, edit.span(proposed.state.len));
+    let terms =
+        Terms { limits, seal_held: drops_pending, edit: Some(span), stretch, ..Terms::default() };
     let inputs = preparer.cut(&mut proposed, committer.requests.begin_cut(file), terms).await;
     if inputs.iter().any(|input| input.summary.placed) {
         // The asker starts again, with a merge.
         return Ok(Err(Ok(Answer::Gone)));
+    }
+    if stretch && inputs.len() < proposed.state.members.len() {
+        let path = String::from_utf8_lossy(&proposed.state.path);
+        tracing::warn!(
+            "{path:?} is lengthened without a silent rank, whose records will come after that"
+        );
     }
     let (at, removed) = (proposed.progress.complete_to, proposed.progress.removed);
     let held = proposed.state.members.iter().filter(|member| member.holder == asker).count();

@@ -258,6 +258,16 @@ pub enum Edit {
 }
 
 impl Edit {
+    /// The offsets whose bytes it may change or drop, in a file of this length.
+    pub fn span(&self, len: u64) -> (u64, u64) {
+        match self {
+            Self::Truncate(to) => (len.min(*to), u64::MAX),
+            Self::Extend(to) => (len, *to),
+            Self::Overwrite { offset, .. } => (*offset, self.reach()),
+            Self::Overwritten { offset, len } => (*offset, offset + len),
+        }
+    }
+
     /// The length that the file has at least, once it is made.
     pub fn reach(&self) -> u64 {
         match self {
@@ -302,7 +312,8 @@ pub struct Terms {
     /// Streams that are merged and have no handle end now.
     pub hurry: bool,
     pub crowd: bool,
-    /// An edit is about to lengthen the file.
+    /// The offsets that an edit is about to change, and whether it lengthens the file.
+    pub edit: Option<(u64, u64)>,
     pub stretch: bool,
 }
 

@@ -12,7 +12,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::proofs::failing;
 use crate::{backing, unhurried};
 
-const DIRS: [&str; 7] = ["files", "lost+found", "peers", "pointers", "readers", "stage", "tmp"];
+const DIRS: [&str; 8] =
+    ["files", "lost+found", "peers", "pointers", "readers", "spills", "stage", "tmp"];
 
 /// Runs a script in `.plait/`.
 fn in_state(cluster: &Cluster, script: &str) -> String {

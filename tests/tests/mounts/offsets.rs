@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use plaitfs_tests::{Cluster, Rank, Run};
 
@@ -42,6 +44,77 @@ fn writes_to_disjoint_places_land_there_in_any_order() {
         assert_eq!(cluster[0].read(&name), (0..count).map(block).collect::<String>(), "{name}");
     }
     assert!(cluster.ranks.iter().all(|rank| rank.status().warnings.is_empty()));
+}
+
+#[test]
+fn writers_that_open_while_others_write_get_their_places_too() {
+    let cluster = Cluster::of(2).start();
+    for round in 0..60 {
+        let name = &format!("{round}.out");
+        let _member = open(&cluster[0], name);
+        std::thread::scope(|scope| {
+            for number in 0..4 {
+                let rank = &cluster[number as usize % 2];
+                scope.spawn(move || {
+                    std::thread::sleep(Duration::from_micros(if number == 0 {
+                        round * 100
+                    } else {
+                        0
+                    }));
+                    open(rank, name).write_all_at(block(number).as_bytes(), number * 100).unwrap()
+                });
+            }
+        });
+        assert_eq!(cluster[1].read(name), (0..4).map(block).collect::<String>(), "{name}");
+    }
+}
+
+#[test]
+fn programs_that_mean_their_offsets_in_a_log_get_what_a_local_file_gives() {
+    let cluster = Cluster::of(2).start();
+    let start = "import mmap, os, sys
+a, b = (os.open(path, os.O_RDWR | os.O_CREAT) for path in sys.argv[1:])
+def bump(file):
+    os.pwrite(file, b'%d\\n' % (int(os.pread(file, 99, 0) or 0) + 1), 0)
+    os.ftruncate(file, 2)
+";
+    let programs = [
+        r"os.pwrite(a, b'one\ntw', 0); os.pwrite(b, b'o\nthree\n', 6)",
+        "for file in a, b, a, b: bump(file)",
+        "os.write(a, b'kept'); os.fsync(a); n = os.lseek(b, 0, 2); os.write(a, b'undone'); os.ftruncate(b, n)",
+        "os.write(a, b'text'); os.posix_fallocate(a, 0, 20); os.ftruncate(a, 4)",
+        "os.write(a, b'seven..'); os.truncate(sys.argv[2], 2); os.ftruncate(a, 7)",
+        "os.write(a, b'rotated'); os.truncate(sys.argv[2], 0); os.pwrite(a, b'new', 0)",
+        r"os.write(a, b'text\n'); m = mmap.mmap(b, 5); m[0] = 84; m.close(); os.pwrite(a, b'E', 1)",
+    ];
+    for (number, program) in programs.into_iter().enumerate() {
+        let run = |first: PathBuf, second: PathBuf| {
+            let mut python = cluster.command("python3");
+            python.args(["-c", &format!("{start}{program}")]).args([&first, &second]).succeeds();
+            fs::read(first).unwrap()
+        };
+        let local = cluster.root().join(number.to_string());
+        let wanted = run(local.clone(), local);
+        for other in [0, 1] {
+            let name = format!("{number}.{other}.log");
+            assert_eq!(
+                run(cluster[0].path(&name), cluster[other].path(&name)),
+                wanted,
+                "{program}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_write_that_was_passed_while_its_rank_was_suspended_fails_its_sync() {
+    let cluster = Cluster::of(2).config("merge = { interval = '1h', deadline = '200ms' }").start();
+    let [owner, passed] = [0, 1].map(|rank| open(&cluster[rank], "a.out"));
+    passed.write_all_at(block(0).as_bytes(), 0).unwrap();
+    cluster[1].suspend();
+    owner.write_all_at(block(1).as_bytes(), 100).unwrap();
+    cluster[1].resume();
+    assert_eq!(passed.sync_all().unwrap_err().kind(), ErrorKind::NotSeekable);
 }
 
 #[test]

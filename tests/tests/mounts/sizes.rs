@@ -153,15 +153,27 @@ fn the_time_is_the_last_appends_on_every_rank_and_stays() {
 }
 
 #[test]
-fn a_time_that_is_set_stays_though_a_line_was_unfinished() {
+fn a_time_that_is_set_stays_though_a_record_was_unfinished() {
+    let (cluster, time) =
+        (Cluster::of(2).start(), SystemTime::UNIX_EPOCH + Duration::from_secs(999));
+    for name in ["a.log", "a.gz"] {
+        let mut file = cluster[0].open_append(name);
+        file.write_all(b"line\nhalf").unwrap();
+        file.set_modified(time).unwrap();
+        drop(file);
+        assert_eq!(cluster[1].read(name), "line\nhalf");
+        assert_eq!([0, 1].map(|rank| modified(&cluster[rank], name)), [time; 2]);
+    }
+}
+
+#[test]
+fn held_bytes_are_newer_than_a_copy_that_lacks_them() {
     let cluster = Cluster::of(2).start();
-    let (mut file, time) =
-        (cluster[0].open_append("a.log"), SystemTime::UNIX_EPOCH + Duration::from_secs(999));
-    file.write_all(b"line\nhalf").unwrap();
-    file.set_modified(time).unwrap();
+    let mut file = cluster[0].open_append("a.log");
+    file.write_all(b"half").unwrap();
+    cluster[1].bash("sleep 0.1; cp a.log copy; test ! -s copy; sleep 0.1").succeeds();
     drop(file);
-    assert_eq!(cluster[1].read("a.log"), "line\nhalf");
-    assert_eq!([0, 1].map(|rank| modified(&cluster[rank], "a.log")), [time; 2]);
+    cluster[1].bash("test a.log -nt copy").succeeds();
 }
 
 #[test]

@@ -2,7 +2,8 @@
 //! file ends. Fortran's `position='append'` and Java's `seek(length())` make them.
 
 use parking_lot::Mutex;
-use plaitfs_engine::journal::is_text;
+use plaitfs_engine::Stamp;
+use plaitfs_engine::journal::{Source, is_text};
 
 /// Of the sizes that a descriptor is shown between two writes, the first and last few are kept.
 const MAX_SHOWN: usize = 16;
@@ -23,6 +24,14 @@ pub struct Claim {
     pub offset: u64,
     pub len: usize,
     pub crc: u32,
+    pub source: Source,
+    pub stamp: Stamp,
+}
+
+impl Claim {
+    pub fn end(&self) -> u64 {
+        self.offset + self.len as u64
+    }
 }
 
 pub struct Cursor {
@@ -43,15 +52,18 @@ struct Run {
     end: u64,
     last: Option<Claim>,
     shown: Vec<u64>,
+    /// It has read up to here, so it knows that no earlier offset is the end.
+    read: u64,
 }
 
 impl Run {
     fn is_end(&self, offset: u64, also: u64) -> bool {
         // An offset within its own appends is a seek back, whatever the size once was.
         let is_outside = self.last.is_none() || !(self.start..self.end).contains(&offset);
-        offset == self.end
+        let was_end = offset == self.end
             || (is_outside && self.shown.contains(&offset))
-            || (offset > self.end && offset == also)
+            || (offset > self.end && offset == also);
+        was_end && offset >= self.read
     }
 }
 
@@ -67,18 +79,28 @@ impl Cursor {
     /// The file ends here, and the descriptor has appended nothing to it.
     pub fn restart(&self, len: u64) {
         let run = &mut *self.run.lock();
-        (run.start, run.end, run.last) = (len, len, None);
+        (run.start, run.end, run.last, run.read) = (len, len, None, 0);
         run.shown.clear();
     }
 
     pub fn show(&self, size: u64) {
-        let shown = &mut self.run.lock().shown;
+        let Run { shown, read, .. } = &mut *self.run.lock();
+        *read = size.min(*read);
         if !shown.contains(&size) {
             if shown.len() == MAX_SHOWN {
                 shown.remove(MAX_SHOWN / 2);
             }
             shown.push(size);
         }
+    }
+
+    /// The descriptor has read up to `end`, of a file of this length.
+    pub fn has_read(&self, end: u64, len: u64) {
+        if end >= len {
+            self.show(len);
+        }
+        let read = &mut self.run.lock().read;
+        *read = end.min(len).max(*read);
     }
 
     /// `told` is the size that the kernel has, which is where it puts a write with `RWF_APPEND`.
@@ -94,27 +116,35 @@ impl Cursor {
         }
     }
 
-    /// Gives None for a truncation that only ends the file at the descriptor's own position, as Fortran's do.
-    pub fn way_to_truncate(&self, len: u64) -> Option<Way> {
-        let run = self.run.lock();
-        match run.is_end(len, 0) && len > 0 {
-            _ if run.positional => Some(Way::Positional),
-            true => None,
-            false if !self.guesses && (len <= run.start || run.last.is_none()) => {
-                Some(Way::Positional)
-            }
-            false => Some(Way::Turn),
+    /// Gives None for a truncation that only ends the file at the descriptor's own position, as Fortran's
+    /// do. One that comes after an edit there, as `is_edited` says of its last append, is meant.
+    pub fn way_to_truncate(&self, len: u64, is_edited: impl FnOnce(Claim) -> bool) -> Option<Way> {
+        let (positional, start, last, at_end) = {
+            let run = self.run.lock();
+            (run.positional, run.start, run.last, run.is_end(len, 0) && len > 0)
+        };
+        match last {
+            _ if positional => Some(Way::Positional),
+            Some(last) if at_end && len == last.end() && !is_edited(last) => None,
+            None if at_end && !self.guesses => None,
+            _ if !self.guesses && (len <= start || last.is_none()) => Some(Way::Positional),
+            _ => Some(Way::Turn),
         }
     }
 
-    pub fn appended(&self, offset: u64, bytes: &[u8]) {
-        let (crc, run) = (crc32fast::hash(bytes), &mut *self.run.lock());
-        if run.last.is_none() || offset < run.start {
-            run.start = offset;
+    pub fn appended(&self, claim: Claim) {
+        let run = &mut *self.run.lock();
+        if run.last.is_none() || claim.offset < run.start {
+            run.start = claim.offset;
         }
-        (run.end, run.last) =
-            (offset + bytes.len() as u64, Some(Claim { offset, len: bytes.len(), crc }));
+        (run.end, run.last) = (claim.end(), Some(claim));
         run.shown.clear();
+    }
+
+    /// Its last append, unless it has turned positional.
+    pub fn last(&self) -> Option<Claim> {
+        let run = self.run.lock();
+        run.last.filter(|_| !run.positional)
     }
 
     /// Its last append, if a change from `offset` on can depend on where its appends are.
@@ -159,12 +189,22 @@ mod tests {
     #[test]
     fn after_an_append_only_the_header_can_be_changed_in_passing() {
         let cursor = opened_at(10, true);
-        cursor.appended(10, b"text");
+        let (source, stamp) = Default::default();
+        cursor.appended(Claim { offset: 10, len: 4, crc: 0, source, stamp });
         cursor.show(10);
         let ways = [0, 8, 10, 14, 15].map(|offset| cursor.way(offset, b"more", 0));
         assert_eq!(ways, [Way::Positional, Way::Turn, Way::Turn, APPEND, Way::Turn]);
-        assert_eq!([14, 12].map(|len| cursor.way_to_truncate(len)), [None, Some(Way::Turn)]);
+        let truncations = [(14, false), (14, true), (12, false)];
+        let ways = truncations.map(|(len, edited)| cursor.way_to_truncate(len, |_| edited));
+        assert_eq!(ways, [None, Some(Way::Turn), Some(Way::Turn)]);
         assert_eq!([10, 12].map(|offset| cursor.claim(offset).is_some()), [false, true]);
+    }
+
+    #[test]
+    fn a_read_rules_out_the_ends_that_it_passes_and_shows_the_one_that_it_meets() {
+        let cursor = opened_at(0, true);
+        cursor.has_read(4096, 20);
+        assert_eq!([0, 20].map(|offset| cursor.way(offset, b"text", 0)), [Way::Turn, APPEND]);
     }
 
     #[test]

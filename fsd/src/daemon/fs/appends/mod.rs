@@ -9,6 +9,7 @@ mod writers;
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -75,6 +76,10 @@ struct Tail {
 
 fn tail(node: &Node) -> &Tail {
     node.slots.get()
+}
+
+fn cursors(node: &Node) -> Vec<Arc<Cursor>> {
+    tail(node).cursors.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 /// See [`Tail::told`].
@@ -212,7 +217,18 @@ impl Appends {
             return Err(Error::new(Errno::IO, "the backing would not link a file that has a name"));
         }
         match (&handle.cursor, &route) {
-            (Some(cursor), Route::Journal(it)) => cursor.joined(self.journal.stretches(it.stream)),
+            (Some(cursor), Route::Journal(joined)) => {
+                let stretches = self.journal.stretches(joined.stream);
+                if stretches > 0 {
+                    // The last may be under way, and must show in any size that the descriptor is given.
+                    self.waits.merge(
+                        caller,
+                        &self.names.fresh_view(&handle.node, file)?.listing,
+                        false,
+                    )?;
+                }
+                cursor.joined(stretches);
+            }
             (Some(cursor), _) => cursor.turn_positional(),
             (None, _) => {}
         }
@@ -224,6 +240,7 @@ impl Appends {
     pub fn seal(&self, caller: &Caller, handle: &Appender) -> Option<FileKey> {
         self.call_has_returned(caller, &handle.node);
         let (key, stream) = handle.stream()?;
+        self.journal.date_held(stream, |source| source.handle == handle.id);
         self.journal.seal_handle(stream, handle.id, Stamp::now());
         Some(key)
     }
@@ -233,6 +250,7 @@ impl Appends {
         self.call_has_returned(caller, &handle.node);
         let Some((_, stream)) = handle.stream() else { return Ok(()) };
         let source = Source { handle: handle.id, process };
+        self.journal.date_held(stream, |other| other == source);
         self.journal.flush(stream, source, Stamp::now()).map_err(for_a_program)
     }
 
@@ -249,11 +267,18 @@ impl Appends {
         Ok(())
     }
 
-    /// As [`Self::publish`], and fails if any have been set aside without anyone being told.
+    /// As [`Self::publish`], and fails if any are set aside meanwhile.
     pub fn sync_all(&self, caller: &Caller) -> Result<()> {
-        let watch = self.journal.losses.watch();
+        let lost = self.journal.losses.bytes();
         self.publish(caller)?;
-        self.journal.losses.check(None, &watch).map_err(for_a_program)
+        if self.journal.losses.bytes() == lost { Ok(()) } else { Err(Errno::IO.into()) }
+    }
+
+    /// Whether an edit may have changed these offsets since one of the handle's appends.
+    pub fn was_edited(&self, handle: &Appender, since: Claim, span: Range<u64>) -> bool {
+        handle
+            .stream()
+            .is_some_and(|(_, stream)| self.journal.was_edited(stream, since.stamp, span))
     }
 
     /// See [`access::size`].
@@ -266,15 +291,15 @@ impl Appends {
         self.journal.held_len(view.listing.key, || caller.pid())
     }
 
-    /// Makes records of them.
-    pub fn seal_process(&self, caller: &Caller, view: &View) {
+    /// Makes records of them, or of `all` that it has left unfinished.
+    pub fn seal_process(&self, caller: &Caller, view: &View, all: bool) {
         self.call_has_returned(caller, &view.node);
-        self.journal.seal_process(view.listing.key, || caller.pid());
+        self.journal.seal_process(view.listing.key, all, || caller.pid());
     }
 
     /// The caller has been told a file's size.
     pub fn show(&self, caller: &Caller, node: &Node, size: u64) {
-        let cursors: Vec<_> = tail(node).cursors.lock().iter().filter_map(Weak::upgrade).collect();
+        let cursors = cursors(node);
         let pid = (!cursors.is_empty()).then(|| caller.pid());
         cursors.iter().filter(|cursor| Some(cursor.pid) == pid).for_each(|it| it.show(size));
     }
@@ -339,6 +364,9 @@ impl Appends {
         if ![0, writer.pid].contains(&handle.last_pid.swap(writer.pid, Relaxed)) {
             self.inherit_fragment(handle, source, writer.pid);
         }
+        if stretches.is_some() {
+            self.seal_before(handle, source, (writer.pid, piece.offset));
+        }
         let (records, date) = (handle.records, self.calendar().now());
         let mut append =
             Append { source, writer, records, stamp, date, stretches, bytes, continues, more };
@@ -346,8 +374,23 @@ impl Appends {
         self.journal_ns.fetch_add(Stamp::now().since(stamp).as_nanos() as u64, Relaxed);
         handle.watch.appended();
         told(node).fetch_max(piece.offset + bytes.len() as u64, Relaxed);
-        handle.cursor.iter().for_each(|cursor| cursor.appended(piece.offset, bytes));
+        if let Some(cursor) = &handle.cursor {
+            let (offset, len, crc) = (piece.offset, bytes.len(), crc32fast::hash(bytes));
+            cursor.appended(Claim { offset, len, crc, source, stamp });
+        }
         Ok(())
+    }
+
+    /// A write that starts where another's held bytes end must come after them.
+    fn seal_before(&self, handle: &Appender, source: Source, (pid, offset): (u32, u64)) {
+        let ending_here = |cursor: &Arc<Cursor>| cursor.last().filter(|last| last.end() == offset);
+        let goes_on =
+            handle.cursor.as_ref().and_then(ending_here).is_some_and(|it| it.source == source);
+        let Some((key, stream)) = handle.stream().filter(|_| !goes_on) else { return };
+        for before in cursors(&handle.node).iter().filter_map(ending_here) {
+            self.journal.seal_source(stream, before.source);
+        }
+        self.journal.seal_process(key, false, || pid);
     }
 
     /// Lets a command end the line that its script has begun.

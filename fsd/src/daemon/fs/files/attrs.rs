@@ -186,7 +186,7 @@ impl Files {
 
     pub(super) fn merge_to_read(&self, caller: &Caller, view: &View) -> Result<()> {
         if view.listing.is_active() {
-            self.appends.seal_process(caller, view);
+            self.appends.seal_process(caller, view, false);
         }
         let merged = self.waits.merge(caller, &view.listing, true).map(drop);
         let stuck = merged.as_ref().is_err_and(|error| error.errno() != Errno::INTR);
@@ -210,7 +210,7 @@ impl Files {
             self.set_size(caller, &node, changes.handle, size)?;
         } else if changes.times.is_some() {
             // Its merge would set the time again.
-            self.appends.seal_process(caller, &self.names.stat(id)?);
+            self.appends.seal_process(caller, &self.names.stat(id)?, true);
         }
         Ok(self.steady_attr(caller, &self.names.change(caller, &node, changes)?))
     }

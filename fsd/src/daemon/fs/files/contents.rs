@@ -38,6 +38,11 @@ impl Files {
             merged?;
         }
         let wanted = view.len().saturating_sub(offset).min(buffer.len() as u64) as usize;
+        handle
+            .appender
+            .cursor
+            .iter()
+            .for_each(|it| it.has_read(offset + wanted as u64, view.len()));
         let mut filled = 0;
         if handle.collective.load(Relaxed) {
             filled = self.read_stripes(caller, &file, &view, offset, &mut buffer[..wanted])?;
@@ -170,7 +175,9 @@ impl Files {
             return self.truncate(caller, node, &file.into(), len);
         };
         let cursor = handle.appender.cursor.as_ref();
-        match cursor.map_or(Some(Way::Positional), |cursor| cursor.way_to_truncate(len)) {
+        let is_edited = |last| self.appends.was_edited(&handle.appender, last, len..u64::MAX);
+        match cursor.map_or(Some(Way::Positional), |cursor| cursor.way_to_truncate(len, is_edited))
+        {
             None => return Ok(()),
             Some(Way::Turn) => _ = self.turn(caller, &handle, len)?,
             Some(_) => {}

@@ -180,7 +180,7 @@ impl Files {
             Pointer::Shared => writes,
             Pointer::Auto => {
                 let plain = !flags.intersects(OFlags::APPEND | OFlags::TRUNC | OFlags::EXCL);
-                writes && plain && !node.foreign
+                writes && plain && !node.foreign && self.may_be_a_log(&file, &view)
             }
         };
         let cursor = disguises.then(|| Cursor::new(caller.pid(), guesses));
@@ -235,7 +235,8 @@ impl Files {
     pub fn fsync(&self, caller: &Caller, handle: u64, data_only: bool) -> Result<()> {
         let handle = self.handle(handle)?;
         self.waits.before_answer(caller, || self.appends.every_call_has_returned(&handle.node))?;
-        self.sync(caller, &handle, data_only)
+        self.sync(caller, &handle, data_only)?;
+        self.ensure_not_passed(caller, &handle)
     }
 
     fn sync(&self, caller: &Caller, handle: &Handle, data_only: bool) -> Result<()> {

@@ -63,11 +63,52 @@ impl Files {
         Ok(bytes)
     }
 
-    fn is_in_place(&self, caller: &Caller, handle: &Handle, claim: Option<Claim>) -> Result<bool> {
-        let Some(Claim { offset, len, crc }) = claim else { return Ok(true) };
+    /// What is where an append was meant to go, once it is merged.
+    fn found_for(&self, caller: &Caller, handle: &Handle, claim: Claim) -> Result<Vec<u8>> {
         let (file, _, merged) = self.up_to(caller, handle, u64::MAX)?;
-        merged?;
-        Ok(crc32fast::hash(&self.read_back(&file, offset, len)?) == crc)
+        merged.and_then(|()| self.read_back(&file, claim.offset, claim.len))
+    }
+
+    fn is_in_place(&self, caller: &Caller, handle: &Handle, claim: Option<Claim>) -> Result<bool> {
+        claim.map_or(Ok(true), |it| {
+            Ok(crc32fast::hash(&self.found_for(caller, handle, it)?) == it.crc)
+        })
+    }
+
+    /// Whether a file starts as text, or is empty.
+    pub(super) fn may_be_a_log(&self, file: &File, view: &View) -> bool {
+        view.len() == 0 || self.read_back(file, 0, SAMPLE).ok().is_none_or(|start| is_text(&start))
+    }
+
+    /// Fails if the place of a handle's last append is a hole: the file was stretched past it while this
+    /// rank was out of reach.
+    pub(super) fn ensure_not_passed(&self, caller: &Caller, handle: &Handle) -> Result<()> {
+        let cursor = handle.appender.cursor.as_ref();
+        let Some(claim) = cursor.and_then(|cursor| cursor.last()) else { return Ok(()) };
+        // A file that its user may not read cannot be checked.
+        let found = match self.found_for(caller, handle, claim) {
+            Err(error) if error.errno() == Errno::ACCESS => return Ok(()),
+            found => found?,
+        };
+        let is_hole = found.len() == claim.len && found.iter().all(|byte| *byte == 0);
+        if !is_hole || crc32fast::hash(&found) == claim.crc || self.was_replaced(handle, claim) {
+            return Ok(());
+        }
+        Err(self.moved(handle))
+    }
+
+    fn was_replaced(&self, handle: &Handle, claim: Claim) -> bool {
+        self.appends.was_edited(&handle.appender, claim, claim.offset..claim.end())
+    }
+
+    fn moved(&self, handle: &Handle) -> Error {
+        let message = format!(
+            "a program's writes to {:?} were taken for appends, and do not lie at the offsets that it \
+             relies on; if it means its offsets, give the file pointer = \"private\"",
+            self.names.path(&handle.node)
+        );
+        self.warnings.add(message.clone());
+        Error::new(Errno::SPIPE, message)
     }
 
     /// Leaves the file, which can then come to rest, and be written directly.
@@ -84,16 +125,10 @@ impl Files {
     /// Before a change up to `end` that is out of sequence. Fails if earlier writes were moved.
     pub(super) fn turn(&self, caller: &Caller, handle: &Handle, end: u64) -> Result<Way> {
         let claim = handle.appender.cursor.as_ref().and_then(|cursor| cursor.claim(end));
-        if self.is_in_place(caller, handle, claim)? {
+        if self.is_in_place(caller, handle, claim.filter(|it| !self.was_replaced(handle, *it)))? {
             return self.turn_positional(caller, handle);
         }
-        let message = format!(
-            "a program's change of {:?} at an offset was refused, since its earlier writes were taken for \
-             appends and lie elsewhere; if it means its offsets, give the file pointer = \"private\"",
-            self.names.path(&handle.node)
-        );
-        self.warnings.add(message.clone());
-        Err(Error::new(Errno::SPIPE, message))
+        Err(self.moved(handle))
     }
 
     /// Another descriptor has written past the end of the file, so this one's writes may be positional too.

@@ -115,7 +115,7 @@ pub fn detached() -> Result<Child> {
 
 /// The descriptors above standard error. In a daemon they would keep its launcher's pipes, sockets and
 /// locks open for good.
-fn inherited() -> Result<Vec<RawFd>> {
+pub(crate) fn inherited() -> Result<Vec<RawFd>> {
     let names = std::fs::read_dir("/proc/self/fd").context(|| "cannot list /proc/self/fd")?;
     Ok(names
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())

@@ -8,6 +8,7 @@ pub mod cli;
 pub mod control;
 pub mod doctor;
 mod exec;
+mod helpers;
 mod inspect;
 pub mod launch;
 pub mod locate;

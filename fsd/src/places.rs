@@ -11,15 +11,29 @@ use plaitfs_engine::{Context, Result};
 
 use crate::cli::invalid;
 
+/// The variable that names a Slurm job.
+pub const JOB: &str = "SLURM_JOB_ID";
+
 /// Absolute, free of symbolic links, and not inside one another.
 #[derive(Clone, Debug)]
 pub struct Places {
     pub backing: PathBuf,
     pub mountpoint: PathBuf,
+    /// Commands see the mount at the backing's own path, and the mountpoint is of our choosing.
+    pub in_place: bool,
     journal_dir: Option<PathBuf>,
 }
 
 impl Places {
+    /// For `plait run`, which needs no mountpoint.
+    pub fn for_run(config: &Config) -> Result<Self> {
+        let (Some(backing), None) = (&config.backing, &config.mountpoint) else {
+            return Self::new(config, None);
+        };
+        let mountpoint = Some(hidden_mountpoint(backing, config.journal.dir.as_deref())?);
+        Ok(Self { in_place: true, ..Self::new(&Config { mountpoint, ..config.clone() }, None)? })
+    }
+
     /// `number` replaces `{rank}` in the mountpoint and the journal directory.
     pub fn new(config: &Config, number: Option<u32>) -> Result<Self> {
         let find = |path: &Option<PathBuf>, what: &str| {
@@ -58,7 +72,12 @@ impl Places {
                 )));
             }
         }
-        Ok(Self { backing, mountpoint, journal_dir })
+        Ok(Self { backing, mountpoint, in_place: false, journal_dir })
+    }
+
+    /// Where programs find the mount.
+    pub fn shown_at(&self) -> &Path {
+        if self.in_place { &self.backing } else { &self.mountpoint }
     }
 
     /// The default is the same at each mount of one backing at one mountpoint.
@@ -84,6 +103,29 @@ impl Places {
     fn suffix(&self) -> String {
         format!("-{:08x}", crc32fast::hash(self.mountpoint.as_os_str().as_encoded_bytes()))
     }
+}
+
+/// One for each journal that is named, or else for each job, so that no job's end takes another's daemon.
+/// The job's id comes last, where the epilog looks for it.
+fn hidden_mountpoint(backing: &Path, journal_dir: Option<&Path>) -> Result<PathBuf> {
+    // A directory that was made again under its old name must not get the old one's mount.
+    let inode =
+        fs::metadata(backing).context(|| format!("cannot find the backing {backing:?}"))?.ino();
+    let mut hash = crc32fast::Hasher::new();
+    hash.update(&inode.to_le_bytes());
+    for path in std::iter::once(backing).chain(journal_dir) {
+        hash.update(resolve(path)?.as_os_str().as_encoded_bytes());
+    }
+    let job = std::env::var(JOB).ok().and_then(|id| id.parse::<u64>().ok());
+    let users = job.filter(|_| journal_dir.is_none()).map_or("any".into(), |id| format!("job{id}"));
+    Ok(hidden_mounts()?.join(format!("{:08x}-{users}", hash.finalize())))
+}
+
+/// Holds the mountpoints of the commands that run in place.
+pub fn hidden_mounts() -> Result<PathBuf> {
+    let dir = private_dir()?.join("mounts");
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+    made.context(|| format!("cannot create {dir:?}")).map(|()| dir)
 }
 
 /// This node's journals for a backing that are in their default places, with or without a card.

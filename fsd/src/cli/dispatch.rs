@@ -8,10 +8,10 @@ use plaitfs_config::Config;
 
 use super::{Cli, Command, ConfigCommand, exit, invalid, print};
 use crate::control::{self, Request};
-use crate::{doctor, exec, launch, locate, manual, mount_helper, profile, run, status};
+use crate::{doctor, exec, helpers, launch, locate, manual, mount_helper, profile, run, status};
 
 pub fn main() -> ExitCode {
-    if let Some(status) = mount_helper::run() {
+    if let Some(status) = mount_helper::run().or_else(helpers::run) {
         return status;
     }
     let outcome = match Cli::parse().command {
@@ -32,7 +32,9 @@ pub fn main() -> ExitCode {
             control::call(&info, &Request::Sync { file, timeout: wait.timeout }).map(drop)
         }),
         Command::Status { path, json, watch } => status::show(&path, json, watch),
-        Command::Profile { backing, json } => profile::compare(&backing, json),
+        Command::Profile { backing, json } => {
+            locate::uncovered(&backing).and_then(|backing| profile::compare(&backing, json))
+        }
         Command::Completions { shell } => manual::completions(shell),
         Command::ManPages { dir } => manual::man_pages(&dir),
         Command::Config(ConfigCommand::Show { mount }) => {

@@ -23,8 +23,8 @@ On every node:
   echo hello >> /tmp/run42/all.log
   plait unmount /tmp/run42
 
-Or in a Slurm job:
-  srun plait run /scratch/run42 /tmp/plait-$SLURM_JOB_ID -- PROGRAM
+Or in a Slurm job, where PROGRAM then finds the mount at /scratch/run42 itself:
+  srun plait run /scratch/run42 -- PROGRAM
 
 Settings come from flags, then PLAIT_* variables, then ~/.config/plait/plait.toml or
 /etc/plait/plait.toml; `plait config show` lists them. `plait doctor` says what a node lacks.";
@@ -65,6 +65,10 @@ pub enum Command {
         wait: Wait,
     },
     /// Mount, run a command, merge and unmount. Commands on one node share one mount
+    ///
+    /// With no MOUNTPOINT given or configured, the command finds the mount at BACKING itself, and nobody
+    /// else sees a change. That takes a mount namespace, and for a user a user namespace. Put `plait run`
+    /// after `srun` or `mpirun`, since tasks that start elsewhere are outside it.
     ///
     /// The mount goes when its last command ends. Signals are passed on to the command, and the status
     /// is the command's: 125 if mounting or merging failed, 126 or 127 if the command could not be run.

@@ -15,11 +15,13 @@ mod recover;
 mod report;
 mod unmounted;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use plaitfs::cli::{self, Cli, Command, invalid};
-use plaitfs_config::Flags;
+use plaitfs::locate;
+use plaitfs_config::{Config, Flags};
 use plaitfs_engine::Result;
 
 use crate::mount::Manner;
@@ -30,6 +32,10 @@ const BACKING_THREADS: usize = 48;
 fn main() -> ExitCode {
     process::prepare();
     cli::exit(run(Cli::parse()).map(|()| ExitCode::SUCCESS), 1)
+}
+
+fn unmounted_config(backing: PathBuf, flags: Flags) -> Result<Config> {
+    cli::load(&Flags { backing: Some(locate::uncovered(&backing)?), ..flags })
 }
 
 fn run(Cli { handshake, command }: Cli) -> Result<()> {
@@ -48,10 +54,10 @@ fn run(Cli { handshake, command }: Cli) -> Result<()> {
                 mount::run(&mount, Manner { handshake, foreground: false, leased: true }).await
             }
             Command::Recover { backing, flags } => {
-                recover::recover(&cli::load(&Flags { backing: Some(backing), ..flags })?).await
+                recover::recover(&unmounted_config(backing, flags)?).await
             }
             Command::Gc { backing, forget, flags } => {
-                gc::collect(&cli::load(&Flags { backing: Some(backing), ..flags })?, &forget).await
+                gc::collect(&unmounted_config(backing, flags)?, &forget).await
             }
             Command::Doctor { mount } => doctor::report(&mount),
             _ => Err(invalid("plaitd is started by plait, and is not for running by hand")),

@@ -13,10 +13,19 @@ use rustix::fs::{Mode, StatVfsMountFlags};
 use super::Finding;
 use crate::cli::invalid;
 use crate::launch::sibling;
+use crate::{locate, run};
 
 const FUSE: &str = "fuse";
 
 pub fn fuse(config: &Config) -> Vec<Finding> {
+    // In a user namespace `fusermount3` is nobody's, but it has done its work.
+    if config
+        .mountpoint
+        .as_deref()
+        .is_some_and(|path| locate::uncovered(path).is_ok_and(|at| at != path))
+    {
+        return vec![Finding::ok(FUSE, "this command runs in a mount of `plait run`")];
+    }
     let root = rustix::process::geteuid().is_root();
     let mut findings = vec![device(), fusermount(root)];
     let allowed = |text: String| text.lines().any(|line| line.trim() == "user_allow_other");
@@ -71,6 +80,21 @@ fn is_setuid_root(program: &Path) -> bool {
     let honoured = rustix::fs::statvfs(program)
         .is_ok_and(|filesystem| !filesystem.f_flag.contains(StatVfsMountFlags::NOSUID));
     marked && honoured
+}
+
+/// Only `plait run` with no mountpoint needs one.
+pub fn namespace(config: &Config) -> Vec<Finding> {
+    if config.mountpoint.is_some() {
+        return Vec::new();
+    }
+    vec![match run::check_namespaces() {
+        Ok(()) => Finding::ok("namespace", "`plait run` can do without a mountpoint"),
+        Err(error) => Finding::warn(
+            "namespace",
+            error,
+            "give `plait run` a mountpoint, or have an administrator allow user namespaces",
+        ),
+    }]
 }
 
 pub fn mpi(_: &Config) -> Vec<Finding> {

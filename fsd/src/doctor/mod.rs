@@ -25,9 +25,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 type Check = fn(&Config) -> Vec<Finding>;
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
     ("config", settings),
     ("fuse", machine::fuse),
+    ("namespace", machine::namespace),
     ("mpi", machine::mpi),
     ("backing", shared_dir::backing),
     ("mountpoint", node_dirs::mountpoint),
@@ -80,8 +81,10 @@ pub fn subject(mount: &Mount) -> Result<Config> {
             config.fabric.provider = report.provider;
         }
     }
-    config.backing = Some(info.backing);
-    config.mountpoint = Some(info.mountpoint);
+    let backing = locate::uncovered(&info.backing)?;
+    config.mountpoint =
+        Some(if backing == info.mountpoint { info.backing } else { info.mountpoint });
+    config.backing = Some(backing);
     config.journal.dir = Some(info.journal_dir);
     Ok(config)
 }

@@ -49,7 +49,8 @@ fn examine_mountpoint(path: &Path, backing: Option<&Path>) -> Result<Finding> {
         }
         info => info?.ok_or_else(|| invalid(format!("{path:?} is in use by a {kind} mount")))?,
     };
-    if backing.map(resolve).transpose()?.is_some_and(|backing| backing != info.backing) {
+    let served = resolve(&locate::uncovered(&info.backing)?)?;
+    if backing.map(resolve).transpose()?.is_some_and(|backing| backing != served) {
         return Err(invalid(format!("{path:?} is in use for {:?}", info.backing)));
     }
     Ok(match control::status(&info)?.last_error {

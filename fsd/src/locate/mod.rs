@@ -14,8 +14,9 @@ use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-pub use self::table::{Filesystem, filesystem_of, mounted_at};
+pub use self::table::{Filesystem, Table, filesystem_of, mounted_at};
 use crate::cli::invalid;
+use crate::places::resolve;
 
 /// Every file on a mount has this attribute, unlisted, with a [`MountInfo`] as its value.
 pub const MOUNT_XATTR: &str = plaitfs_client::wire::MOUNT_XATTR;
@@ -30,6 +31,9 @@ pub struct MountInfo {
     pub journal_dir: PathBuf,
     /// The file that was asked, from the top of the backing.
     pub path: OsString,
+    /// `plait run` made the mountpoint, which goes with the mount.
+    #[serde(default)]
+    pub temporary: bool,
 }
 
 pub struct MainFile {
@@ -65,6 +69,17 @@ pub fn on_mount(path: &Path) -> Result<MountInfo> {
     mount_info(path)?.ok_or_else(|| invalid(format!("{path:?} is not on a plaitfs mount")))
 }
 
+/// The same place in the backing, for a path at which `plait run` shows a mount in the backing's stead.
+/// There the two have changed places, so the backing is at the mountpoint. Any other path stays as it is.
+pub fn uncovered(path: &Path) -> Result<PathBuf> {
+    let resolved = resolve(path)?;
+    if !filesystem_of(&resolved)?.is_ours() {
+        return Ok(path.into());
+    }
+    let info = mount_info(&resolved)?.filter(|info| resolved.starts_with(&info.backing));
+    Ok(info.map_or(path.into(), |info| info.mountpoint.join(info.path)))
+}
+
 /// The innermost backing that contains a path of its own, not of a mount.
 pub fn backing_of(path: &Path) -> Result<MainFile> {
     let path = fs::canonicalize(path).context(|| format!("cannot find {path:?}"))?;
@@ -92,5 +107,5 @@ pub fn main_file(path: &Path) -> Result<MainFile> {
     if fs::metadata(path).context(|| format!("cannot find {path:?}"))?.is_file() {
         File::open(path).context(|| format!("cannot open {path:?}"))?;
     }
-    backing_of(&info.backing.join(info.path))
+    backing_of(&uncovered(&info.backing)?.join(info.path))
 }

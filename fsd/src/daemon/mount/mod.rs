@@ -67,6 +67,8 @@ pub struct Mounted {
 struct Running {
     mounted: Rc<Mounted>,
     config: Config,
+    /// The mountpoint goes with the mount.
+    temporary: bool,
     endings: mpsc::Receiver<Ending>,
     /// Ends when the kernel has let go of the mount.
     session: oneshot::Receiver<()>,
@@ -162,6 +164,12 @@ impl Running {
             if let Err(error) = aside(move || fuse::unmount(&mountpoint, true)).await {
                 tracing::warn!("{error}");
             }
+        }
+        // While the journal is still locked, so before the next daemon can want the directory. This also
+        // detaches the copies of the mount that other namespaces hold.
+        if self.temporary {
+            let mountpoint = places.mountpoint.clone();
+            let _ = timeout(LAST_WORDS, aside(move || Ok(std::fs::remove_dir(mountpoint)?))).await;
         }
         if !self.session.is_terminated() {
             let _ = timeout(LAST_WORDS, &mut self.session).await;

@@ -56,7 +56,8 @@ pub(super) async fn start(
     Greeting { number }: Greeting,
 ) -> Result<Running> {
     let config = arguments.config()?;
-    let places = Places::new(&config, number)?;
+    let places =
+        if manner.leased { Places::for_run(&config)? } else { Places::new(&config, number)? };
     let mountpoint = &places.mountpoint;
     check_fuse()?;
     check_mountpoint(mountpoint)?;
@@ -72,7 +73,7 @@ pub(super) async fn start(
         config: &config,
         backing,
         journal_dir: Some(&journal_dir),
-        mountpoint: Some(mountpoint.clone()),
+        mountpoint: Some(places.shown_at().into()),
         number,
         alone_among: None,
     };
@@ -96,6 +97,7 @@ pub(super) async fn start(
     // So that what a dead rank had taken is there for the first reader.
     let _ = timeout(RECOVERY_WAIT, rank.engine.command(Command::SyncRecovered)).await;
 
+    let temporary = places.in_place || manner.leased && !mountpoint.exists();
     let mounting = || {
         let socket = control::bind(&journal_dir)?;
         let builder = std::os::unix::fs::DirBuilderExt::mode(
@@ -109,6 +111,7 @@ pub(super) async fn start(
             mountpoint: mountpoint.clone(),
             journal_dir: journal_dir.clone(),
             path: "".into(),
+            temporary,
         };
         let site_wide = config.allow_other && rustix::process::geteuid().is_root();
         let fs = Arc::new(Fs::new(
@@ -126,6 +129,9 @@ pub(super) async fn start(
         Ok(parts) => parts,
         Err(error) => {
             recovery.abort();
+            if temporary {
+                let _ = std::fs::remove_dir(mountpoint);
+            }
             let _ = within(RECOVERY_WAIT, rank.stop()).await;
             return Err(error);
         }
@@ -145,7 +151,7 @@ pub(super) async fn start(
     metrics
         .into_iter()
         .for_each(|listener| drop(spawn_local(metrics::serve(listener, mounted.clone()))));
-    Ok(Running { mounted, config, endings, session })
+    Ok(Running { mounted, config, temporary, endings, session })
 }
 
 /// A daemon removes its control socket when its mount has gone.

@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 use plaitfs_engine::Result;
 
 use crate::launch::sibling;
-use crate::{cli, run};
+use crate::{cli, run, signals};
 
 pub struct Helper {
     pub name: &'static str,
@@ -14,7 +14,7 @@ pub struct Helper {
     pub main: fn() -> Result<ExitCode>,
 }
 
-const HELPERS: [Helper; 2] = [run::MAKE_NAMESPACES, run::ENTER];
+const HELPERS: [Helper; 3] = [run::MAKE_NAMESPACES, run::ENTER, signals::WITNESS];
 
 impl Helper {
     pub fn command(&self) -> Result<Command> {

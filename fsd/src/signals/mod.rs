@@ -1,5 +1,7 @@
 //! Passes signals on to a child, so that it gets each exactly once.
 
+mod witness;
+
 use std::fs::File;
 use std::process::{Child, ExitStatus};
 
@@ -7,6 +9,10 @@ use plaitfs_engine::Result;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::origin::{Origin, WithOrigin};
+
+pub(crate) use self::witness::WITNESS;
+use self::witness::Witness;
+use crate::cli;
 
 const FORWARDED: [Signal; 6] =
     [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
@@ -18,6 +24,10 @@ pub fn forwarding_signals(start: impl FnOnce() -> Result<Child>) -> Result<ExitS
     let mut signals = SignalsInfo::<WithOrigin>::new(caught)?;
     let mut child = start()?;
     let pid = Pid::from_child(&child);
+    // After the child, so that it has no signal that the child was too young for. Without it a signal may
+    // come twice, which is better than never.
+    let start_witness = |_| Witness::start().inspect_err(|error| cli::warn(error)).ok();
+    let mut witness = std::env::var_os("SLURM_STEP_ID").and_then(start_witness);
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
@@ -25,8 +35,10 @@ pub fn forwarding_signals(start: impl FnOnce() -> Result<Child>) -> Result<ExitS
         for origin in signals.wait() {
             if let Some(signal) =
                 FORWARDED.into_iter().find(|signal| signal.as_raw() == origin.signal)
+                && !witness
+                    .as_mut()
+                    .is_some_and(|witness| was_for_whole_step(witness, signal, &origin))
                 && !was_typed(signal, pid)
-                && !is_for_whole_step(&origin)
             {
                 let _ = kill_process(pid, signal);
             }
@@ -41,9 +53,10 @@ fn was_typed(signal: Signal, child: Pid) -> bool {
         && foreground().is_some_and(|group| rustix::process::getpgid(Some(child)) == Ok(group))
 }
 
-/// Slurm signals every process of a step that `srun` started. A batch script may be signalled alone.
-fn is_for_whole_step(origin: &Origin) -> bool {
-    let sender = || std::fs::read(format!("/proc/{}/comm", origin.process?.pid)).ok();
-    std::env::var_os("SLURM_STEP_ID").is_some()
-        && sender().is_some_and(|name| name == b"slurmstepd\n")
+/// The witness is asked whoever the sender is, so that it does not keep the signal for a later question.
+fn was_for_whole_step(witness: &mut Witness, signal: Signal, origin: &Origin) -> bool {
+    let sender =
+        origin.process.and_then(|from| std::fs::read(format!("/proc/{}/comm", from.pid)).ok());
+    let from_slurm = sender.is_some_and(|name| name == b"slurmstepd\n");
+    witness.had(signal, from_slurm) && from_slurm
 }

@@ -49,6 +49,7 @@ lint: deps-lint
 
 test-nfs: deps-nfs debug-build
 	$(MOUNT_TESTS) $(call inside,$(NFS_RIG)) -- $(SHARED_BACKING_TESTS)
+	$(if $(ONLY),,$(TEST) --test mounts $(call inside,$(NFS_RIG) --root-squash) -- in_place::an_ordinary_user)
 
 test-gluster: deps-gluster debug-build
 	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)

@@ -1,23 +1,25 @@
 #!/bin/bash
 # Runs a command on a machine with four real NFS clients of one export.
 #
-#   scripts/with-nfs.sh [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] COMMAND...
+#   scripts/with-nfs.sh [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] [--root-squash] COMMAND...
 #
 # The version is 4.2 unless given. The options, such as nocto, are added to each client's.
+# With --root-squash the server takes root for nobody, as most sites' do.
 # The machine is Debian's kernel under emulation, with no network device and this host's files
 # read-only. PLAIT_TEST_BACKINGS names the four client mounts and TMPDIR a local disk. The command's
 # output and errors both arrive on standard output, and its status is this script's.
 # PLAIT_NFS_TIMEOUT limits the whole run, in seconds.
 set -euo pipefail
 usage() {
-    echo "usage: $0 [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] COMMAND..." >&2
+    echo "usage: $0 [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] [--root-squash] COMMAND..." >&2
     exit 2
 }
-nfs_version=4.2 options=
+nfs_version=4.2 options= squash=no_root_squash
 while [[ ${1-} = --* ]]; do
     case $1=${2-} in
         --nfs-version=3 | --nfs-version=4.[012]) nfs_version=$2 ;;
         --options=?*) options=$2 ;;
+        --root-squash=*) squash=root_squash; shift; continue ;;
         *) usage ;;
     esac
     shift 2
@@ -60,7 +62,7 @@ build_boot_files() {
 
 mkdir "$work/job"
 cp "$scripts/nfs/guest.sh" "$work/job/"
-echo "$nfs_version $options" >"$work/job/mount"
+echo "$nfs_version $squash $options" >"$work/job/mount"
 {
     for name in PATH HOME $(compgen -e | grep -E '^(PLAIT_|RUST_|LD_LIBRARY_PATH$)' || true); do
         printf 'export %s=%q\n' "$name" "${!name}"

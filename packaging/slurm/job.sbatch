@@ -7,11 +7,9 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --time=10
 
-backing=$SLURM_SUBMIT_DIR/results
-mountpoint=/tmp/plait-$SLURM_JOB_ID
-mkdir -p "$backing"
+mkdir -p results
 
-# The tasks of a node share one mount. Put your own program after the two dashes.
+# Each task finds a mount at `results`. Put your own program after the two dashes.
+# Where users may not make namespaces, name a mountpoint, as array.sbatch does.
 # shellcheck disable=SC2016
-srun plait run "$backing" "$mountpoint" -- \
-    bash -c 'echo "task $SLURM_PROCID on $(hostname)" >> "$1"' - "$mountpoint/tasks.log"
+srun plait run results -- bash -c 'echo "task $SLURM_PROCID on $(hostname)" >> results/tasks.log'

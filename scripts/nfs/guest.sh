@@ -2,13 +2,13 @@
 # Inside with-nfs.sh's machine: serves a directory over NFS, mounts it four times, runs the command.
 set -euo pipefail
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-read -r version options </run/job/mount
+read -r version squash options </run/job/mount
 
 mkdir -m 1777 /run/disk/export /run/disk/tmp
 mkdir /var/lib/nfs/{v4recovery,sm,sm.bak}
 touch /var/lib/nfs/{etab,rmtab}
 mount -t nfsd nfsd /proc/fs/nfsd
-exportfs -i -o rw,fsid=0,no_root_squash,no_subtree_check 127.0.0.1:/run/disk/export
+exportfs -i -o "rw,fsid=0,$squash,no_subtree_check" 127.0.0.1:/run/disk/export
 if [ "$version" = 3 ]; then
     # Version 3 finds its services through rpcbind, and has no locks without statd.
     mkdir /run/rpcbind
@@ -29,6 +29,7 @@ for client in "${clients[@]}"; do
 done
 # The first create waits out the server's grace period.
 touch "${clients[0]}/ready"
+[ "$squash" = no_root_squash ] || [ "$(stat -c %u "${clients[0]}/ready")" = 65534 ]
 rm "${clients[0]}/ready"
 
 PLAIT_TEST_BACKINGS=$(IFS=:; echo "${clients[*]}")

@@ -22,5 +22,8 @@ mount -t ext4 -o noinit_itable /host/dev/vda /host/run/disk
 ip link set lo up
 hostname localhost
 
-chroot /host /bin/bash /run/job/guest.sh || true
+# Linux gives no user namespace to a process whose root is not that of its mount namespace.
+cd /host
+mount -o move . /
+chroot . /bin/bash /run/job/guest.sh || true
 reboot -nf

@@ -28,6 +28,11 @@ submit() {
         --wrap 'export M=${SHARED:-/tmp/plait-$SLURM_JOB_ID}; srun plait run results $M -- bash -c "$TASK"'
 }
 
+# The same with no mountpoint, so that $M is the backing's own path.
+submit_in_place() {
+    TASK=$1 M=$PWD/results sbatch --parsable "${@:2}" --wrap 'srun plait run results -- bash -c "$TASK"'
+}
+
 # The nodes have merged all, and have no mount of any job's.
 is_clean() {
     all_end
@@ -71,6 +76,42 @@ case_ordered_and_exec_work_in_a_step() {
     is_clean
     expect "$(state "$job") $(xargs <results/ordered.log)" "COMPLETED 0 1 2 3 4 5 6 7"
     expect "$(sort results/all.log | uniq -c | xargs)" "$(seq -f '100 %g' 0 7 | xargs)"
+}
+
+case_in_place_tasks_work_in_the_backing_and_share_a_user_namespace_on_each_node() {
+    cd results
+    job=$(TASK='echo $SLURM_PROCID >> all.log; readlink /proc/self/ns/user >> namespaces.log
+        until [ $(wc -l < namespaces.log) = 8 ]; do sleep 0.1; done' \
+        sbatch --parsable --nodes=2 --ntasks=8 --wrap 'srun plait run . -- bash -c "$TASK"')
+    cd ..
+    is_clean
+    expect "$(state "$job") $(sorted results/all.log)" "COMPLETED 0 1 2 3 4 5 6 7"
+    expect "$(sort -u results/namespaces.log | wc -l)" 2
+    expect "$(plait log results/all.log --task 7 --json | grep -c node2)" 1
+}
+
+case_in_place_an_arrays_own_output_goes_through_the_mount() {
+    job=$(sbatch --parsable --array=1-12 --open-mode=append --output=results/all.log \
+        --wrap 'plait run results -- printenv SLURM_ARRAY_TASK_ID')
+    is_clean
+    expect "$(state "$job") $(sorted results/all.log)" "COMPLETED $(seq 12 | xargs)"
+    expect "$(plait log results/all.log --task 12 --raw)" 12
+}
+
+case_in_place_a_cancelled_job_keeps_its_last_words() {
+    job=$(submit_in_place "$SAVE $APPEND" --nodes=2 --ntasks=4)
+    started 4
+    scancel "$job"
+    is_clean
+    expect "$(sorted results/all.log)" "0 0 0 0 $(seq 400 | xargs)"
+}
+
+case_in_place_the_epilog_merges_what_a_killed_step_left() {
+    job=$(submit_in_place "$APPEND" --nodes=2 --ntasks=4)
+    started 4
+    scancel --signal=KILL "$job.0"
+    is_clean
+    expect "$(sorted results/all.log)" "$(seq 400 | xargs)"
 }
 
 case_an_array_can_share_one_mountpoint() {

@@ -23,7 +23,7 @@ pub mod view;
 mod wait;
 
 pub use cluster::{Builder, Cluster};
-pub use privilege::as_root;
+pub use privilege::{Account, as_root};
 pub use programs::{Outcome, Run};
 pub use rank::Rank;
 pub use wait::{patience, wait_until, wait_within};

@@ -1,6 +1,9 @@
 //! `plait run`: a mount for the life of a command.
 
-use std::fs;
+mod in_place;
+mod signals;
+
+use std::fs::{self, File};
 use std::process::Command;
 
 use plaitfs_tests::{Cluster, Run, mounts, programs, wait_until};
@@ -85,4 +88,37 @@ fn run_fails_if_the_commands_appends_cannot_be_merged() {
         outcome.stderr.contains("No space left") && outcome.stderr.contains("journal0"),
         "{outcome:?}"
     );
+}
+
+#[test]
+fn run_removes_a_mountpoint_only_if_it_made_it() {
+    let cluster = Cluster::of(1).prepare();
+    let mountpoint = &cluster[0].mountpoint;
+    run(&cluster, "true").succeeds();
+    fs::remove_dir(mountpoint).unwrap();
+    run(&cluster, "echo a >> mount0/job.log").succeeds();
+    assert!(!mountpoint.exists());
+
+    let kill = r#"echo b >> mount0/job.log; kill -KILL $("$PLAIT" status mount0 --json | grep -oP '"pid":\K\d+')"#;
+    let outcome = run(&cluster, kill).env("PLAIT", programs::plait()).outcome();
+    assert_eq!(outcome.status.code(), Some(125), "{outcome:?}");
+    assert!(!mountpoint.exists());
+    assert_all_merged_and_gone(&cluster, "a b");
+}
+
+#[test]
+fn run_warns_of_output_that_goes_underneath_the_mountpoint() {
+    let cluster = Cluster::of(1).prepare();
+    let errors = || {
+        let log = File::options().append(true).create(true).open(cluster[0].path("job.log"));
+        let (mut job, errors) = (run(&cluster, "echo line"), cluster.root().join("errors"));
+        job.stdout(log.unwrap()).stderr(File::create(&errors).unwrap());
+        assert!(job.status().unwrap().success());
+        fs::read_to_string(errors).unwrap()
+    };
+    let warning = errors();
+    assert!(warning.contains("job.log\" was opened before the mount"), "{warning}");
+    cluster[0].mount_command().succeeds();
+    assert_eq!(errors(), "");
+    assert_eq!(cluster[0].read("job.log"), "line\n");
 }

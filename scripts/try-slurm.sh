@@ -8,7 +8,7 @@ scripts=$(cd "$(dirname "$0")" && pwd)
 
 dpkg --install --no-triggers "$2" >/dev/null
 "$scripts/slurm/start.sh"
-install -d -o researcher /scratch/researcher
+install -d -o researcher /scratch/researcher /scratch/project
 install "$scripts/slurm/cases.sh" /scratch/
 if ! setpriv --reuid researcher --regid researcher --init-groups --reset-env /scratch/cases.sh "${3-}"; then
     tail -n 15 /var/log/slurm/*.log >&2

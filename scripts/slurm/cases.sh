@@ -1,5 +1,6 @@
 #!/bin/bash
 # What try-slurm.sh tries, as an ordinary user. Each case has a new directory, with `results` as its backing.
+# They are outside /scratch/researcher, the prolog's backing, since no new backing may be inside one in use.
 #
 # The jobs' own shells expand what is in single quotes.
 # shellcheck disable=SC2016,SC2317
@@ -175,7 +176,7 @@ case_a_job_merges_its_appends_when_the_job_that_lent_it_a_mount_is_killed() {
 }
 
 case_the_prologs_mount_outlives_a_killed_job_and_goes_with_the_last() {
-    export M=/run/plait/researcher/${PWD##*/}
+    export M=/run/plait/researcher
     killed=$(sbatch --parsable --nodelist=node1 --wrap "srun bash -c '$APPEND'")
     started 1
     job=$(sbatch --parsable --nodelist=node1 \
@@ -185,7 +186,7 @@ case_the_prologs_mount_outlives_a_killed_job_and_goes_with_the_last() {
     wait_until '[ -z "$(squeue --noheader --jobs $killed)" ]'
     touch go
     all_end
-    expect "$(state "$job") $(sorted all.log)" "COMPLETED $(seq 101 | xargs)"
+    expect "$(state "$job") $(sorted /scratch/researcher/all.log)" "COMPLETED $(seq 101 | xargs)"
     plait status /scratch/researcher | grep -q "No rank"
 }
 
@@ -201,8 +202,8 @@ case_the_doctor_reaches_the_other_node() {
 wait_until '[ "$(sinfo --noheader --states idle --format %D)" = 2 ]' || exit
 passed=0 failed=0
 for name in $(compgen -A function case_ | grep -- "$1"); do
-    mkdir -p "/scratch/researcher/$name/results"
-    cd "/scratch/researcher/$name" || exit
+    mkdir -p "/scratch/project/$name/results"
+    cd "/scratch/project/$name" || exit
     (set -e; "$name")
     # A subshell that `if` tests would ignore `set -e`.
     # shellcheck disable=SC2181

@@ -10,12 +10,17 @@ use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
 use plaitfs_engine::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::Signal;
 
 use crate::helpers::Helper;
 
 /// How long a sender may take to get from one process to the next.
 const SPREAD: Duration = Duration::from_secs(1);
+
+/// A witness that has not answered by then is stopped, and is given up.
+const ANSWER_TIME: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
 pub const WITNESS: Helper = Helper { name: "plait-witness", main: testify };
 
@@ -46,7 +51,10 @@ impl Witness {
         let mut ask = || {
             let mut answer = [0];
             self.0.stdin.as_mut()?.write_all(&[signal.as_raw() as u8, patient.into()]).ok()?;
-            self.0.stdout.as_mut()?.read_exact(&mut answer).ok()?;
+            let answers = self.0.stdout.take()?;
+            let ready = || poll(&mut [PollFd::new(&answers, PollFlags::IN)], Some(&ANSWER_TIME));
+            retry_on_intr(ready).ok().filter(|count| *count == 1)?;
+            self.0.stdout.insert(answers).read_exact(&mut answer).ok()?;
             Some(answer == [1])
         };
         ask().unwrap_or(false)

@@ -23,3 +23,13 @@ fn an_ordinary_user_mounts_appends_and_unmounts() {
     let cluster = Cluster::of(0).prepare();
     assert_eq!(Account::User.bash(&cluster, AS_USER).succeeds(), "one\none\ntwo\n");
 }
+
+#[test]
+fn a_user_who_may_not_open_the_device_is_told_so() {
+    // The device is the script's own copy.
+    let script = "chmod 600 ../dev/fuse; chown 1 .; exec setpriv --reuid 1 --regid 1 --clear-groups \
+        bash -ec 'mkdir shared; plait run shared --rail 127.0.0.1 -- true'";
+    let cluster = Cluster::of(0).prepare();
+    let error = Account::Root.bash(&cluster, script).is_refused();
+    assert!(error.contains("cannot open /dev/fuse"), "{error}");
+}

@@ -32,6 +32,22 @@ fn check_fuse() -> Result<()> {
     std::fs::metadata("/dev/fuse").map(drop).context(missing)
 }
 
+/// Names the causes that the kernel and `fusermount3` report only as a lack of permission.
+fn explain_failed_mount(error: Error) -> Error {
+    if let Err(cause) = std::fs::File::options().read(true).write(true).open("/dev/fuse") {
+        let message = format!("cannot open /dev/fuse: {cause}; `plait doctor` says what to do");
+        return Error::new(error.errno(), message);
+    }
+    // Where root has no id, `fusermount3` cannot become root.
+    let has_root = |map: String| map.lines().any(|line| line.trim_start().starts_with("0 "));
+    if std::fs::read_to_string("/proc/self/uid_map").map_or(true, has_root) {
+        return error;
+    }
+    let advice = "a user cannot mount inside a user namespace, so give any `plait run` around this \
+        command a mountpoint";
+    Error::new(error.errno(), format!("{}; {advice}", error.to_string().trim_end()))
+}
+
 /// Clears a mount whose daemon is dead, and refuses any other.
 fn check_mountpoint(mountpoint: &Path) -> Result<()> {
     while let Some(kind) = mounted_at(mountpoint)? {
@@ -123,7 +139,11 @@ pub(super) async fn start(
             info,
             site_wide,
         )?);
-        Ok((socket, fuse::mount(fs.clone(), &places.backing, mountpoint, config.allow_other)?, fs))
+        // A failure drops a runtime, which tokio forbids on a thread that is running one.
+        let mount = || fuse::mount(fs.clone(), &places.backing, mountpoint, config.allow_other);
+        let session =
+            std::thread::scope(|scope| scope.spawn(mount).join().expect("a panic aborts"));
+        Ok((socket, session.map_err(explain_failed_mount)?, fs))
     };
     let (socket, session, fs) = match mounting() {
         Ok(parts) => parts,

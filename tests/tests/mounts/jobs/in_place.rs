@@ -198,6 +198,40 @@ fn a_user_who_may_make_no_namespace_is_given_the_two_path_form() {
     assert!(text.ends_with(advice), "{text}");
 }
 
+#[test]
+fn a_user_is_told_why_a_second_directory_cannot_be_mounted_from_inside() {
+    let script = r#"mkdir other; status plait run "$D" -- plait run other -- true"#;
+    let text = output(Account::User, script);
+    assert!(text.ends_with("around this command a mountpoint\nstatus 125\n"), "{text}");
+}
+
+#[test]
+fn commands_that_come_as_others_go_all_get_a_mount() {
+    let script = r#"
+        for delay in $(seq 0 0.06 1.4); do
+            (sleep $delay; plait run "$D" -- echo line >> "$D/all.log") &
+            tasks+=($!)
+        done
+        for task in "${tasks[@]}"; do wait $task; done
+        plait log --json "$D/all.log" | grep -c '"pid":[1-9]'
+        uniq -c "$D/all.log" | xargs"#;
+    assert_eq!(output(Account::User, script), "24\n24 line\n");
+}
+
+#[test]
+fn a_writer_whose_mount_is_unmounted_keeps_every_append_that_succeeded() {
+    let script = r#"
+        cd "$D"
+        status plait run . -- bash -c '
+            count=0
+            while echo line 2> /dev/null >> all.log; do
+                if ((++count == 10)); then plait unmount . & fi
+            done
+            wait; echo $count > ~/count' | tail -n 1
+        test $(wc -l < all.log) = $(cat ~/count)"#;
+    assert_eq!(output(Account::User, script), "status 125\n");
+}
+
 /// The command makes its mount go, and then writes by every way that it has, and ignores errors.
 #[track_caller]
 fn after_losing_the_mount(account: Account, how: &str) -> String {

@@ -14,7 +14,7 @@ usage() {
     echo "usage: $0 [--nfs-version 3|4.0|4.1|4.2] [--options MOUNT_OPTIONS] [--root-squash] COMMAND..." >&2
     exit 2
 }
-nfs_version=4.2 options= squash=no_root_squash
+nfs_version=4.2 squash=no_root_squash options=
 while [[ ${1-} = --* ]]; do
     case $1=${2-} in
         --nfs-version=3 | --nfs-version=4.[012]) nfs_version=$2 ;;

@@ -1,5 +1,6 @@
 #!/bin/bash
 # What try-slurm.sh tries, as an ordinary user. Each case has a new directory, with `results` as its backing.
+# They are outside /scratch/researcher, the prolog's backing, since no new backing may be inside one in use.
 #
 # The jobs' own shells expand what is in single quotes.
 # shellcheck disable=SC2016,SC2317
@@ -26,6 +27,11 @@ expect() {
 submit() {
     TASK=$1 sbatch --parsable "${@:2}" \
         --wrap 'export M=${SHARED:-/tmp/plait-$SLURM_JOB_ID}; srun plait run results $M -- bash -c "$TASK"'
+}
+
+# The same with no mountpoint, so that $M is the backing's own path.
+submit_in_place() {
+    TASK=$1 M=$PWD/results sbatch --parsable "${@:2}" --wrap 'srun plait run results -- bash -c "$TASK"'
 }
 
 # The nodes have merged all, and have no mount of any job's.
@@ -71,6 +77,42 @@ case_ordered_and_exec_work_in_a_step() {
     is_clean
     expect "$(state "$job") $(xargs <results/ordered.log)" "COMPLETED 0 1 2 3 4 5 6 7"
     expect "$(sort results/all.log | uniq -c | xargs)" "$(seq -f '100 %g' 0 7 | xargs)"
+}
+
+case_in_place_tasks_work_in_the_backing_and_share_a_user_namespace_on_each_node() {
+    cd results
+    job=$(TASK='echo $SLURM_PROCID >> all.log; readlink /proc/self/ns/user >> namespaces.log
+        until [ $(wc -l < namespaces.log) = 8 ]; do sleep 0.1; done' \
+        sbatch --parsable --nodes=2 --ntasks=8 --wrap 'srun plait run . -- bash -c "$TASK"')
+    cd ..
+    is_clean
+    expect "$(state "$job") $(sorted results/all.log)" "COMPLETED 0 1 2 3 4 5 6 7"
+    expect "$(sort -u results/namespaces.log | wc -l)" 2
+    expect "$(plait log results/all.log --task 7 --json | grep -c node2)" 1
+}
+
+case_in_place_an_arrays_own_output_goes_through_the_mount() {
+    job=$(sbatch --parsable --array=1-12 --open-mode=append --output=results/all.log \
+        --wrap 'plait run results -- printenv SLURM_ARRAY_TASK_ID')
+    is_clean
+    expect "$(state "$job") $(sorted results/all.log)" "COMPLETED $(seq 12 | xargs)"
+    expect "$(plait log results/all.log --task 12 --raw)" 12
+}
+
+case_in_place_a_cancelled_job_keeps_its_last_words() {
+    job=$(submit_in_place "$SAVE $APPEND" --nodes=2 --ntasks=4)
+    started 4
+    scancel "$job"
+    is_clean
+    expect "$(sorted results/all.log)" "0 0 0 0 $(seq 400 | xargs)"
+}
+
+case_in_place_the_epilog_merges_what_a_killed_step_left() {
+    job=$(submit_in_place "$APPEND" --nodes=2 --ntasks=4)
+    started 4
+    scancel --signal=KILL "$job.0"
+    is_clean
+    expect "$(sorted results/all.log)" "$(seq 400 | xargs)"
 }
 
 case_an_array_can_share_one_mountpoint() {
@@ -134,7 +176,7 @@ case_a_job_merges_its_appends_when_the_job_that_lent_it_a_mount_is_killed() {
 }
 
 case_the_prologs_mount_outlives_a_killed_job_and_goes_with_the_last() {
-    export M=/run/plait/researcher/${PWD##*/}
+    export M=/run/plait/researcher
     killed=$(sbatch --parsable --nodelist=node1 --wrap "srun bash -c '$APPEND'")
     started 1
     job=$(sbatch --parsable --nodelist=node1 \
@@ -144,7 +186,7 @@ case_the_prologs_mount_outlives_a_killed_job_and_goes_with_the_last() {
     wait_until '[ -z "$(squeue --noheader --jobs $killed)" ]'
     touch go
     all_end
-    expect "$(state "$job") $(sorted all.log)" "COMPLETED $(seq 101 | xargs)"
+    expect "$(state "$job") $(sorted /scratch/researcher/all.log)" "COMPLETED $(seq 101 | xargs)"
     plait status /scratch/researcher | grep -q "No rank"
 }
 
@@ -160,8 +202,8 @@ case_the_doctor_reaches_the_other_node() {
 wait_until '[ "$(sinfo --noheader --states idle --format %D)" = 2 ]' || exit
 passed=0 failed=0
 for name in $(compgen -A function case_ | grep -- "$1"); do
-    mkdir -p "/scratch/researcher/$name/results"
-    cd "/scratch/researcher/$name" || exit
+    mkdir -p "/scratch/project/$name/results"
+    cd "/scratch/project/$name" || exit
     (set -e; "$name")
     # A subshell that `if` tests would ignore `set -e`.
     # shellcheck disable=SC2181

@@ -32,6 +32,22 @@ fn check_fuse() -> Result<()> {
     std::fs::metadata("/dev/fuse").map(drop).context(missing)
 }
 
+/// Names the causes that the kernel and `fusermount3` report only as a lack of permission.
+fn explain_failed_mount(error: Error) -> Error {
+    if let Err(cause) = std::fs::File::options().read(true).write(true).open("/dev/fuse") {
+        let message = format!("cannot open /dev/fuse: {cause}; `plait doctor` says what to do");
+        return Error::new(error.errno(), message);
+    }
+    // Where root has no id, `fusermount3` cannot become root.
+    let has_root = |map: String| map.lines().any(|line| line.trim_start().starts_with("0 "));
+    if std::fs::read_to_string("/proc/self/uid_map").map_or(true, has_root) {
+        return error;
+    }
+    let advice = "a user cannot mount inside a user namespace, so give any `plait run` around this \
+        command a mountpoint";
+    Error::new(error.errno(), format!("{}; {advice}", error.to_string().trim_end()))
+}
+
 /// Clears a mount whose daemon is dead, and refuses any other.
 fn check_mountpoint(mountpoint: &Path) -> Result<()> {
     while let Some(kind) = mounted_at(mountpoint)? {
@@ -56,7 +72,8 @@ pub(super) async fn start(
     Greeting { number }: Greeting,
 ) -> Result<Running> {
     let config = arguments.config()?;
-    let places = Places::new(&config, number)?;
+    let places =
+        if manner.leased { Places::for_run(&config)? } else { Places::new(&config, number)? };
     let mountpoint = &places.mountpoint;
     check_fuse()?;
     check_mountpoint(mountpoint)?;
@@ -72,7 +89,7 @@ pub(super) async fn start(
         config: &config,
         backing,
         journal_dir: Some(&journal_dir),
-        mountpoint: Some(mountpoint.clone()),
+        mountpoint: Some(places.shown_at().into()),
         number,
         alone_among: None,
     };
@@ -96,6 +113,7 @@ pub(super) async fn start(
     // So that what a dead rank had taken is there for the first reader.
     let _ = timeout(RECOVERY_WAIT, rank.engine.command(Command::SyncRecovered)).await;
 
+    let temporary = places.in_place || manner.leased && !mountpoint.exists();
     let mounting = || {
         let socket = control::bind(&journal_dir)?;
         let builder = std::os::unix::fs::DirBuilderExt::mode(
@@ -109,6 +127,7 @@ pub(super) async fn start(
             mountpoint: mountpoint.clone(),
             journal_dir: journal_dir.clone(),
             path: "".into(),
+            temporary,
         };
         let site_wide = config.allow_other && rustix::process::geteuid().is_root();
         let fs = Arc::new(Fs::new(
@@ -120,12 +139,19 @@ pub(super) async fn start(
             info,
             site_wide,
         )?);
-        Ok((socket, fuse::mount(fs.clone(), &places.backing, mountpoint, config.allow_other)?, fs))
+        // A failure drops a runtime, which tokio forbids on a thread that is running one.
+        let mount = || fuse::mount(fs.clone(), &places.backing, mountpoint, config.allow_other);
+        let session =
+            std::thread::scope(|scope| scope.spawn(mount).join().expect("a panic aborts"));
+        Ok((socket, session.map_err(explain_failed_mount)?, fs))
     };
     let (socket, session, fs) = match mounting() {
         Ok(parts) => parts,
         Err(error) => {
             recovery.abort();
+            if temporary {
+                let _ = std::fs::remove_dir(mountpoint);
+            }
             let _ = within(RECOVERY_WAIT, rank.stop()).await;
             return Err(error);
         }
@@ -145,7 +171,7 @@ pub(super) async fn start(
     metrics
         .into_iter()
         .for_each(|listener| drop(spawn_local(metrics::serve(listener, mounted.clone()))));
-    Ok(Running { mounted, config, endings, session })
+    Ok(Running { mounted, config, temporary, endings, session })
 }
 
 /// A daemon removes its control socket when its mount has gone.

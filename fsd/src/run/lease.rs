@@ -117,6 +117,7 @@ impl Lease {
     /// Merges everything. Gives false if the daemon is dead, and it falls to this command to recover.
     pub fn release(self) -> Result<bool> {
         let Self { mut connection, daemon, in_use, .. } = self;
+        connection.tell_warnings();
         let merged = connection.call(&Request::Release { timeout: MERGE_TIME });
         drop(connection);
         in_use.unlock()?;

@@ -42,6 +42,14 @@ fn run_merges_unmounts_and_returns_the_commands_status() {
 }
 
 #[test]
+fn run_ends_by_saying_that_writers_overwrote_each_other() {
+    let cluster = Cluster::of(1).prepare();
+    let script = "exec 3<> mount0/a.dat 4<> mount0/a.dat; echo first >&3; echo second >&4";
+    let outcome = run(&cluster, script).outcome();
+    assert!(outcome.status.success() && outcome.stderr.contains("pointer = \"shared\""), "{outcome:?}");
+}
+
+#[test]
 fn commands_share_one_mount_that_goes_with_the_last() {
     let cluster = Cluster::of(1).prepare();
     let mut last = run(

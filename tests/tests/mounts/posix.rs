@@ -1,5 +1,8 @@
 //! The rest of the filesystem, across ranks and on files that are being appended to.
 
+mod directories;
+mod replacing;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Write};

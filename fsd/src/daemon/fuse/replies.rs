@@ -12,7 +12,6 @@ use fuser::{
 };
 use plaitfs_engine::Result;
 use rustix::fs::StatVfs;
-use rustix::io::Errno;
 
 use super::convert::{file_attr, file_type};
 use crate::fs::{Attr, Caller, Fs, Listed, Range};
@@ -32,16 +31,18 @@ pub trait Refuse: Any + Send {
 pub trait Answer<T>: Refuse + Sized {
     fn send(self, value: T);
 
+    /// The value as the kernel is to see it in this kind of reply.
+    fn adapt(_: &Fs, value: T) -> T {
+        value
+    }
+
     /// Takes back what the kernel would have come to hold, had it got the value.
     fn undo(_: &Fs, _: &Caller, _: T) {}
 
     fn answer(self, fs: &Fs, outcome: Result<T>) {
         match outcome {
-            Ok(value) => self.send(value),
+            Ok(value) => self.send(Self::adapt(fs, value)),
             Err(error) => {
-                if error.errno() == Errno::STALE {
-                    fs.names.note_stale();
-                }
                 Box::new(self).refuse(fuser::Errno::from_i32(error.errno().raw_os_error()));
             }
         }
@@ -112,6 +113,12 @@ impl Answer<Attr> for ReplyEntry {
 impl Answer<Attr> for ReplyAttr {
     fn send(self, attr: Attr) {
         self.attr(&TTL, &file_attr(&attr));
+    }
+
+    /// In an entry, fuser sends the node's id as the inode number too. But the kernel keeps no
+    /// attributes, so every `stat` is answered from here.
+    fn adapt(fs: &Fs, attr: Attr) -> Attr {
+        Attr { id: fs.names.number(attr.id), ..attr }
     }
 }
 

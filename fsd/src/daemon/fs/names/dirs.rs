@@ -1,7 +1,7 @@
 //! Open directories, and their entries.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
@@ -10,11 +10,12 @@ use plaitfs_engine::Result;
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
 
-use super::nodes::{kind, stat_at, stat_if_there};
+use super::nodes::{if_there, kind, stat_at};
 use super::{Names, is_hidden};
 use crate::fs::Caller;
 
 pub struct Listed {
+    /// The inode number to show.
     pub id: u64,
     /// Where to go on after this entry.
     pub next: u64,
@@ -27,13 +28,15 @@ impl Names {
         if self.is_mirror(id) {
             return Ok(0);
         }
-        let dir = self.open_for(caller, &*self.nodes.get(id)?, OFlags::DIRECTORY)?;
+        let node = self.nodes.get(id)?;
+        let dir = Arc::new(File::from(self.open_for(caller, &node, OFlags::DIRECTORY)?));
+        node.add_file(&dir);
         let handle = self.new_id();
         self.dirs.lock().insert(handle, Arc::new(Mutex::new(dir)));
         Ok(handle)
     }
 
-    fn dir_handle(&self, handle: u64) -> Result<Arc<Mutex<OwnedFd>>> {
+    fn dir_handle(&self, handle: u64) -> Result<Arc<Mutex<Arc<File>>>> {
         Ok(self.dirs.lock().get(&handle).cloned().ok_or(Errno::BADF)?)
     }
 
@@ -57,7 +60,7 @@ impl Names {
     fn entries(
         &self,
         id: u64,
-        dir: &OwnedFd,
+        dir: &File,
         offset: u64,
         room: usize,
     ) -> rustix::io::Result<Vec<Listed>> {
@@ -68,11 +71,12 @@ impl Names {
             let Some(entry) = entries.next().transpose()? else { break };
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let kind = match entry.file_type() {
-                FileType::Unknown => stat_if_there(dir, name)?.map(|stat| kind(&stat)),
+                FileType::Unknown => if_there(dir, || stat_at(dir, name))?.map(|stat| kind(&stat)),
                 kind => Some(kind),
             };
             if let Some(kind) = kind.filter(|_| !is_hidden(id, name)) {
-                let (id, next) = (self.nodes.id_for(entry.ino()), entry.next_entry_cookie());
+                let (id, next) =
+                    (self.nodes.devices().number_for(entry.ino()), entry.next_entry_cookie());
                 listed.push(Listed { id, next, kind, name: name.to_owned() });
             }
         }

@@ -1,17 +1,22 @@
 //! Names, and how to reach the file behind each. They pass through: pins keep the merge independent of names.
 
+mod contested;
 mod dirs;
+mod identity;
 mod modes;
 mod moves;
 mod nesting;
 mod nodes;
+mod opening;
 mod pointers;
 mod rights;
+mod search;
 mod views;
 mod xattrs;
 
 use std::collections::HashMap;
 use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,14 +26,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use plaitfs::locate::MountInfo;
 use plaitfs_engine::backing::{Backing, fd_path};
+use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::layout::STATE_DIR;
 use plaitfs_engine::{RankId, Result, access};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, StatVfs, Statx};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, StatVfs};
 use rustix::io::Errno;
 
+use self::contested::Contested;
 pub use self::dirs::Listed;
+use self::identity::{MAX_LOOKS, Seen};
 pub use self::modes::Changes;
-use self::nodes::{FLIP, Nodes, STATE, kind, open_found, stat_at, stat_if_there};
+use self::nodes::{FLIP, Nodes, STATE, if_there, kind, open_found, stat_at};
 pub use self::nodes::{Node, ROOT, Slots, reopen};
 pub use self::pointers::{ensure_named, removed, run};
 pub use self::views::View;
@@ -50,7 +58,8 @@ pub struct Names {
     /// Root serves other users, and acts on the backing as them.
     site_wide: bool,
     nodes: Nodes,
-    dirs: Mutex<HashMap<u64, Arc<Mutex<OwnedFd>>>>,
+    contested: Contested,
+    dirs: Mutex<HashMap<u64, Arc<Mutex<Arc<File>>>>>,
     last_id: AtomicU64,
 }
 
@@ -67,11 +76,16 @@ impl Names {
         site_wide: bool,
     ) -> Result<Self> {
         let (nodes, dirs, last_id) = (Nodes::new(&backing)?, Mutex::default(), AtomicU64::new(0));
-        Ok(Self { backing, waits, rank, info, site_wide, nodes, dirs, last_id })
+        let contested = Contested::default();
+        Ok(Self { backing, waits, rank, info, site_wide, nodes, contested, dirs, last_id })
     }
 
     pub fn backing(&self) -> &Backing {
         &self.backing
+    }
+
+    pub fn rank(&self) -> RankId {
+        self.rank
     }
 
     pub fn is_site_wide(&self) -> bool {
@@ -87,6 +101,11 @@ impl Names {
         self.nodes.get(id)
     }
 
+    /// The inode number to show for a node or a mirror.
+    pub fn number(&self, id: u64) -> u64 {
+        self.nodes.get(id).map_or(id, |node| node.identity.number)
+    }
+
     pub fn path(&self, node: &Node) -> PathBuf {
         self.nodes.path(node)
     }
@@ -96,16 +115,43 @@ impl Names {
     }
 
     /// The directory in which a name is about to be made, removed or looked up.
-    fn dir_for(&self, parent: u64, name: &OsStr, if_hidden: Errno) -> Result<Arc<OwnedFd>> {
+    fn dir_for(&self, parent: u64, name: &OsStr, if_hidden: Errno) -> Result<Arc<File>> {
         if is_hidden(parent, name) {
             return Err(if_hidden.into());
         }
         self.nodes.dir(parent)
     }
 
-    fn enter(&self, parent: u64, name: &OsStr, stat: Statx) -> Result<View> {
-        let node = self.nodes.remember(parent, name, &stat);
-        self.view(&node, stat, false).inspect_err(|_| self.nodes.forget(node.id, 1))
+    /// Looks a name up for the kernel.
+    fn enter(&self, parent: u64, dir: &File, name: &OsStr) -> Result<View> {
+        let contested = self.contested.has(parent, name);
+        let (seen, fd) = if contested {
+            self.seize(dir, name)?
+        } else {
+            self.nodes.devices().find(dir, name)?
+        };
+        let node = self.nodes.remember(parent, name, &seen);
+        if node.is_dir() {
+            self.nodes.keep_used(&node, fd);
+        } else if contested {
+            self.contested.hold(&node, fd.into());
+        }
+        self.view(&node, seen.stat, false).inspect_err(|_| self.nodes.forget(node.id, 1))
+    }
+
+    /// Finds a name, and opens its file for reading if it can. A server knows nothing of `O_PATH`.
+    fn seize(&self, dir: &File, name: &OsStr) -> Result<(Seen, OwnedFd)> {
+        let mut looks = 1..MAX_LOOKS;
+        loop {
+            let (seen, found) = self.nodes.devices().find(dir, name)?;
+            if seen.identity.kind != FileType::RegularFile {
+                return Ok((seen, found));
+            }
+            match reopen(&found, OFlags::NONBLOCK).map_err(|error| error.errno()) {
+                Err(Errno::STALE | Errno::NOENT) if looks.next().is_some() => {}
+                opened => return Ok((seen, opened.unwrap_or(found))),
+            }
+        }
     }
 
     /// `.plait/take` is a mirror of the mount. Its directories list nothing, so that no walk can find a
@@ -142,12 +188,7 @@ impl Names {
         if self.backing.caches_names() {
             stat_at(&dir, "")?;
         }
-        self.enter(parent, name, stat_at(&dir, name)?)
-    }
-
-    /// A directory that is kept open may have been removed by another rank, and its number used again.
-    pub fn note_stale(&self) {
-        self.nodes.close_dirs();
+        self.enter(parent, &dir, name)
     }
 
     pub fn make(&self, caller: &Caller, parent: u64, name: &OsStr, what: &Created) -> Result<View> {
@@ -165,7 +206,7 @@ impl Names {
                 let node = self.nodes.get(*id)?;
                 self.ensure_same_backing(node.place().0, parent)?;
                 let mut file = self.open_node(&node, OFlags::PATH)?;
-                if self.finish_move_of(caller, &stat_at(&file, "")?)? {
+                if self.finish_move_of(caller, &self.nodes.devices().see(&file)?)? {
                     file = self.open_node(&node, OFlags::PATH)?;
                 }
                 self.as_caller(caller, || {
@@ -173,7 +214,7 @@ impl Names {
                 })?;
             }
         }
-        self.enter(parent, name, stat_at(&dir, name)?)
+        self.enter(parent, &dir, name)
     }
 
     /// Opens a name, which it makes if need be. That counts as a lookup.
@@ -188,11 +229,11 @@ impl Names {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
         self.await_name(caller, &dir, name)?;
         let fd = self.open_or_create(caller, &dir, name, mode, flags)?;
-        let stat = stat_at(&fd, "")?;
-        if kind(&stat) != FileType::RegularFile {
+        let seen = self.nodes.devices().see(&fd)?;
+        if seen.identity.kind != FileType::RegularFile {
             return Err(Errno::STALE.into());
         }
-        Ok((self.nodes.remember(parent, name, &stat), fd))
+        Ok((self.nodes.remember(parent, name, &seen), fd))
     }
 
     /// Another rank may have made the name since the kernel looked, even as a FIFO or a symlink, and then
@@ -200,7 +241,7 @@ impl Names {
     fn open_or_create(
         &self,
         caller: &Caller,
-        dir: &OwnedFd,
+        dir: &File,
         name: &OsStr,
         mode: Mode,
         flags: OFlags,
@@ -242,6 +283,7 @@ impl Names {
     pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr, flags: AtFlags) -> Result<()> {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
         let victim = self.settled(caller, &dir, name)?;
+        self.nodes.of(&victim.identity).inspect(|node| self.contested.let_go(node.id));
         self.removing(caller, Some(victim), || fs::unlinkat(&dir, name, flags))
     }
 
@@ -256,25 +298,23 @@ impl Names {
         let to_dir = self.dir_for(to.0, &to.1, Errno::PERM)?;
         self.ensure_same_backing(from.0, to.0)?;
         let mut moved = vec![(self.settled(caller, &from_dir, &from.1)?, &to)];
-        let mut target = stat_if_there(&to_dir, &to.1)?;
-        if target.map_or(Ok(false), |stat| self.finish_move_of(caller, &stat))? {
-            target = stat_if_there(&to_dir, &to.1)?;
+        let find_target = || if_there(&to_dir, || self.seen_at(&to_dir, &to.1));
+        let mut target = find_target()?;
+        if target.map_or(Ok(false), |seen| self.finish_move_of(caller, &seen))? {
+            target = find_target()?;
         }
         moved.extend(
-            target.take_if(|_| flags.contains(RenameFlags::EXCHANGE)).map(|stat| (stat, &from)),
+            target.take_if(|_| flags.contains(RenameFlags::EXCHANGE)).map(|seen| (seen, &from)),
         );
         self.removing(caller, target, || {
             fs::renameat_with(&from_dir, &from.1, &to_dir, &to.1, flags)
         })?;
-        for (stat, (parent, name)) in &moved {
-            self.nodes
-                .get(self.nodes.id_of(stat))
-                .iter()
-                .for_each(|node| node.rename(*parent, name));
+        for (seen, (parent, name)) in &moved {
+            self.nodes.of(&seen.identity).inspect(|node| node.rename(*parent, name));
         }
         // A move that began meanwhile looks for the name, and must find it before it changes again.
-        for (stat, _) in &moved {
-            self.finish_move_of(caller, stat)?;
+        for (seen, _) in &moved {
+            self.finish_move_of(caller, seen)?;
         }
         Ok(())
     }
@@ -283,11 +323,10 @@ impl Names {
     fn removing(
         &self,
         caller: &Caller,
-        victim: Option<Statx>,
+        victim: Option<Seen>,
         remove: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<()> {
-        let node =
-            victim.and_then(|stat| Some((self.nodes.get(self.nodes.id_of(&stat)).ok()?, stat)));
+        let node = victim.and_then(|seen| Some((self.nodes.of(&seen.identity)?, seen.stat)));
         let Some((node, stat)) = node else {
             self.waits.ensure_awaited(caller)?;
             return self.as_caller(caller, remove);
@@ -301,11 +340,11 @@ impl Names {
         pointer
             .into_iter()
             .for_each(|pointer| self.remove_pointer(&caller.steadfast(), pointer, &view));
-        if kind(&stat) == FileType::Directory {
-            self.nodes.close_dir(node.id);
-        } else if let Some(removal) =
-            access::after_unlink(&view.listing).filter(|_| view.links() <= 1)
-        {
+        let gone = node.is_dir() || view.links() <= 1 && !view.listing.is_active();
+        if gone && node.identity.birth == Birth::Unknown {
+            self.nodes.retire(&node);
+        }
+        if let Some(removal) = access::after_unlink(&view.listing).filter(|_| view.links() <= 1) {
             if view.listing.is_active() {
                 // The kernel has the directory locked, and a silent rank must not keep it so.
                 self.waits.engine().submit(removal, drop);

@@ -34,7 +34,7 @@ impl Names {
 
     fn ensure_no_backing(&self, dirs: &[Arc<Node>]) -> Result<()> {
         for dir in dirs {
-            let open = match self.nodes.dir(dir.id) {
+            let open = match self.nodes.dir_in_place(dir.id) {
                 // An open file may have left a directory that has been removed since.
                 Err(error) if error.errno() == Errno::STALE => continue,
                 open => open?,

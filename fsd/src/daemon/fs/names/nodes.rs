@@ -1,7 +1,7 @@
 //! The files that the kernel knows by number, and how to reach each in the backing.
 //!
-//! A node holds a name, not a descriptor, so that any number of them fits a small descriptor limit.
-//! The kernel looks every name up afresh at each use, which keeps the names current.
+//! A node stands for one file for good. It holds a name, not a descriptor, so that any number of them fits a
+//! small descriptor limit, and whatever that name leads to is checked against the node's identity.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -10,20 +10,19 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, fd_path};
-use plaitfs_engine::format::layout::Name;
-use plaitfs_engine::format::listing::{Item, Listing};
+use plaitfs_engine::format::listing::Listing;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::Names;
-use crate::fs::Caller;
+use super::identity::{Devices, Identity, Seen};
 
 pub const ROOT: u64 = 1;
 
@@ -32,7 +31,10 @@ pub const FLIP: u64 = 0x7a4e << 48;
 /// `.plait` itself, which has no original.
 pub const STATE: u64 = FLIP;
 
-/// Directories that are kept open. One of them is followed when another rank renames it.
+/// Where the ids begin of nodes whose numbers the kernel still uses for earlier files.
+const SPARE_IDS: u64 = 0x3c5a << 48;
+
+/// Directories that are kept open, of each of the two sorts in [`Nodes`].
 const OPEN_DIRS: usize = 128;
 /// No real path is this deep, but renames by other ranks can leave stale names that form a loop.
 const MAX_DEPTH: usize = 2048;
@@ -49,16 +51,19 @@ impl Slots {
     }
 }
 
-#[derive(Default)]
 pub struct Node {
+    /// What the kernel calls it: its number, unless an earlier file's node still had that.
     pub id: u64,
+    pub(super) identity: Identity,
     /// The inode number in the backing.
     pub inode: u64,
     /// The file is on another filesystem, mounted inside the backing.
     pub foreign: bool,
-    /// The directory's node, and the name in it.
+    /// This rank has removed the file, and could not tell it from the next one with its number.
+    retired: AtomicBool,
+    /// A directory's node, and the path from there: one name, unless a search has found the file.
     place: Mutex<(u64, OsString)>,
-    /// Descriptors of open handles, which reach the file whatever has become of its name.
+    /// Descriptors that others keep open, which reach the file whatever has become of its name.
     files: Mutex<Vec<Weak<File>>>,
     /// The mode that the kernel was last told.
     pub(super) mode: AtomicU32,
@@ -66,81 +71,108 @@ pub struct Node {
     pub(super) listing: Mutex<Option<((u64, u32), Listing)>>,
     /// The link count and change time with which the file was proved to have no state.
     pub(super) unpinned: Mutex<Option<(u32, i64, u32)>>,
+    /// When a directory that was not found may be searched for again. Held during a search.
+    pub(super) next_search: Mutex<Option<Instant>>,
     pub slots: Slots,
 }
 
-pub struct Nodes {
+#[derive(Default)]
+struct Table {
     /// With the number of lookups that the kernel has yet to forget.
-    table: Mutex<HashMap<u64, (Arc<Node>, u64)>>,
-    /// The most recently used comes last.
-    dirs: Mutex<Vec<(u64, Arc<OwnedFd>)>>,
-    root: Arc<OwnedFd>,
-    root_inode: u64,
-    devices: Mutex<Vec<(u32, u32)>>,
+    nodes: HashMap<u64, (Arc<Node>, u64)>,
+    ids: HashMap<Identity, u64>,
+    spare_ids: u64,
+}
+
+/// Keeps descriptors of directories open, by node. The most recently used comes last.
+#[derive(Default)]
+struct OpenDirs(Mutex<Vec<(u64, Arc<File>)>>);
+
+impl OpenDirs {
+    fn keep(&self, node: &Node, dir: OwnedFd) -> Arc<File> {
+        let dir = Arc::new(File::from(dir));
+        node.add_file(&dir);
+        let mut dirs = self.0.lock();
+        let same = dirs.iter().rposition(|(id, _)| *id == node.id);
+        let _closed = same.or((dirs.len() == OPEN_DIRS).then_some(0)).map(|at| dirs.remove(at));
+        dirs.push((node.id, dir.clone()));
+        drop(dirs);
+        dir
+    }
+
+    fn touch(&self, node: u64) {
+        let mut dirs = self.0.lock();
+        if let Some(at) = dirs.iter().rposition(|(id, _)| *id == node) {
+            dirs[at..].rotate_left(1);
+        }
+    }
+
+    fn close(&self, node: u64) {
+        let _closed: Vec<_> = self.0.lock().extract_if(.., |(id, _)| *id == node).collect();
+    }
+}
+
+pub struct Nodes {
+    table: Mutex<Table>,
+    devices: Devices,
+    root: Arc<File>,
+    used: OpenDirs,
+    /// Those that processes have changed to, which no walk of the tree pushes out.
+    entered: OpenDirs,
     /// The mirrors that the kernel knows, with their lookups, which count for the originals too.
     mirrors: Mutex<HashMap<u64, u64>>,
 }
 
 impl Nodes {
     pub fn new(backing: &Backing) -> Result<Self> {
-        let stat = stat_at(backing.root(), "")?;
         let nodes = Self {
             table: Mutex::default(),
-            dirs: Mutex::default(),
-            root: Arc::new(backing.root().try_clone_to_owned()?),
-            root_inode: stat.stx_ino,
-            devices: Mutex::new(vec![(stat.stx_dev_major, stat.stx_dev_minor)]),
+            devices: Devices::new(backing.root())?,
+            root: Arc::new(backing.root().try_clone_to_owned()?.into()),
+            used: OpenDirs::default(),
+            entered: OpenDirs::default(),
             mirrors: Mutex::default(),
         };
-        nodes.remember(ROOT, OsStr::new(""), &stat);
+        nodes.remember(ROOT, OsStr::new(""), &nodes.devices.see(backing.root())?);
         Ok(nodes)
     }
 
-    /// A node's number is its inode number, as far as FUSE's fixed number for the root allows.
-    pub fn id_for(&self, inode: u64) -> u64 {
-        match inode {
-            ROOT => self.root_inode,
-            inode if inode == self.root_inode => ROOT,
-            inode => inode,
-        }
-    }
-
-    pub fn id_of(&self, stat: &Statx) -> u64 {
-        match self.device_of(stat) {
-            0 => self.id_for(stat.stx_ino),
-            device => stat.stx_ino ^ device.reverse_bits(),
-        }
-    }
-
-    pub fn is_foreign(&self, stat: &Statx) -> bool {
-        self.device_of(stat) != 0
-    }
-
-    fn device_of(&self, stat: &Statx) -> u64 {
-        let (mut devices, device) = (self.devices.lock(), (stat.stx_dev_major, stat.stx_dev_minor));
-        devices.iter().position(|known| *known == device).unwrap_or_else(|| {
-            devices.push(device);
-            devices.len() - 1
-        }) as u64
+    pub fn devices(&self) -> &Devices {
+        &self.devices
     }
 
     pub fn get(&self, id: u64) -> Result<Arc<Node>> {
         let missing = || if self.original(id).is_some() { Errno::ROFS } else { Errno::STALE };
-        Ok(self.table.lock().get(&id).ok_or_else(missing)?.0.clone())
+        Ok(self.table.lock().nodes.get(&id).ok_or_else(missing)?.0.clone())
+    }
+
+    /// The node of a file, if the kernel knows it.
+    pub fn of(&self, identity: &Identity) -> Option<Arc<Node>> {
+        let table = self.table.lock();
+        Some(table.nodes.get(table.ids.get(identity)?)?.0.clone())
     }
 
     /// Counts one lookup by the kernel.
-    pub fn remember(&self, parent: u64, name: &OsStr, stat: &Statx) -> Arc<Node> {
-        let (id, foreign) = (self.id_of(stat), self.is_foreign(stat));
-        let mut table = self.table.lock();
-        let (node, lookups) = table.entry(id).or_insert_with(|| {
-            let node = Node { id, inode: stat.stx_ino, foreign, ..Node::default() };
-            node.mode.store(stat.stx_mode.into(), Relaxed);
-            (Arc::new(node), 0)
+    pub fn remember(&self, parent: u64, name: &OsStr, seen: &Seen) -> Arc<Node> {
+        let Table { nodes, ids, spare_ids } = &mut *self.table.lock();
+        let id = *ids.entry(seen.identity).or_insert_with(|| {
+            let mut id = seen.identity.number;
+            while nodes.contains_key(&id) {
+                *spare_ids += 1;
+                id = SPARE_IDS + *spare_ids;
+            }
+            id
         });
+        let (node, lookups) = nodes.entry(id).or_insert_with(|| (Arc::new(Node::new(id, seen)), 0));
         *lookups += 1;
         node.rename(parent, name);
         node.clone()
+    }
+
+    /// From now on no name leads to the node.
+    pub fn retire(&self, node: &Node) {
+        node.retired.store(true, Relaxed);
+        self.table.lock().unlist(node);
     }
 
     /// The node whose attributes a mirror shows. None if this is no mirror.
@@ -161,21 +193,28 @@ impl Nodes {
             };
         }
         let mut table = self.table.lock();
-        let Some((_, lookups)) = table.get_mut(&id).filter(|_| id != ROOT) else { return };
+        let Some((node, lookups)) = table.nodes.get_mut(&id).filter(|_| id != ROOT) else { return };
         *lookups = lookups.saturating_sub(count);
         if *lookups == 0 {
-            table.remove(&id);
+            let node = node.clone();
+            table.nodes.remove(&id);
+            table.unlist(&node);
             drop(table);
-            self.close_dir(id);
+            if node.is_dir() {
+                self.used.close(id);
+                self.entered.close(id);
+            }
         }
     }
 
-    pub fn close_dir(&self, id: u64) {
-        self.dirs.lock().retain(|(open, _)| *open != id);
+    /// Takes an `O_PATH` descriptor of a directory that was looked up.
+    pub fn keep_used(&self, node: &Node, dir: OwnedFd) {
+        self.used.keep(node, dir);
     }
 
-    pub fn close_dirs(&self) {
-        self.dirs.lock().clear();
+    /// The same, of one that may be about to become a working directory.
+    pub fn keep_entered(&self, node: &Node, dir: OwnedFd) {
+        self.entered.keep(node, dir);
     }
 
     /// A directory and those above it, short of the top of the backing.
@@ -192,48 +231,47 @@ impl Nodes {
         self.ancestry(parent).iter().rev().map(|dir| dir.place().1).chain([name]).collect()
     }
 
-    fn open_dir(&self, id: u64) -> Option<Arc<OwnedFd>> {
-        if id == ROOT {
-            return Some(self.root.clone());
-        }
-        let mut dirs = self.dirs.lock();
-        let at = dirs.iter().rposition(|(open, _)| *open == id)?;
-        dirs[at..].rotate_left(1);
-        dirs.last().map(|(_, dir)| dir.clone())
-    }
-
-    pub fn dir(&self, mut id: u64) -> Result<Arc<OwnedFd>> {
+    /// A descriptor of a directory that is open, or where it was last seen below one that is.
+    pub fn dir_in_place(&self, mut id: u64) -> Result<Arc<File>> {
         let mut way = Vec::new();
         let mut dir = loop {
-            if let Some(dir) = self.open_dir(id) {
+            if id == ROOT {
+                break self.root.clone();
+            }
+            let node = self.get(id)?;
+            if let Some(dir) = node.any_file() {
+                self.used.touch(id);
+                self.entered.touch(id);
                 break dir;
             }
             if way.len() == MAX_DEPTH {
                 return Err(Errno::STALE.into());
             }
-            let (parent, name) = self.get(id)?.place();
-            way.push((id, name));
+            let (parent, name) = node.place();
+            way.push((node, name));
             id = parent;
         };
-        for (id, name) in way.into_iter().rev() {
-            dir = Arc::new(self.open_named(&dir, &name, id, OFlags::PATH | OFlags::DIRECTORY)?);
-            let mut dirs = self.dirs.lock();
-            if dirs.len() == OPEN_DIRS {
-                dirs.remove(0);
-            }
-            dirs.push((id, dir.clone()));
+        for (node, name) in way.into_iter().rev() {
+            let opened = self.open_named(&dir, &name, &node, OFlags::PATH | OFlags::DIRECTORY)?;
+            dir = self.used.keep(&node, opened);
         }
         Ok(dir)
     }
 
     /// Fails with `ESTALE`, which makes the kernel look the path up again, if the name is not the node's.
-    fn open_named(&self, dir: &OwnedFd, name: &OsStr, id: u64, flags: OFlags) -> Result<OwnedFd> {
+    pub fn open_named(
+        &self,
+        dir: &File,
+        name: &OsStr,
+        node: &Node,
+        flags: OFlags,
+    ) -> Result<OwnedFd> {
         // The name may by now be that of a FIFO, whose open would block.
         let how = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let opened = match fs::openat(dir, name, how, Mode::empty()) {
             // The file has a lease, for whose holder an open must wait.
             Err(Errno::AGAIN) if !flags.contains(OFlags::PATH) => {
-                return Ok(open_found(self.open_named(dir, name, id, OFlags::PATH)?, flags)?);
+                return Ok(open_found(self.open_named(dir, name, node, OFlags::PATH)?, flags)?);
             }
             opened => opened,
         };
@@ -241,12 +279,53 @@ impl Nodes {
             Errno::NOENT | Errno::LOOP | Errno::NOTDIR | Errno::ISDIR | Errno::NXIO => Errno::STALE,
             errno => errno,
         })?;
-        let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH, StatxFlags::INO)?;
-        if self.id_of(&stat) == id { Ok(fd) } else { Err(Errno::STALE.into()) }
+        self.checked(node, fd)
+    }
+
+    /// Fails with `ESTALE` unless a descriptor that has just been opened is of the node's file.
+    pub fn checked(&self, node: &Node, fd: OwnedFd) -> Result<OwnedFd> {
+        if node.is(&self.devices.identify_opened(&fd)?) { Ok(fd) } else { Err(Errno::STALE.into()) }
+    }
+}
+
+impl Table {
+    fn unlist(&mut self, node: &Node) {
+        if self.ids.get(&node.identity) == Some(&node.id) {
+            self.ids.remove(&node.identity);
+        }
     }
 }
 
 impl Node {
+    fn new(id: u64, Seen { stat, identity }: &Seen) -> Self {
+        Self {
+            id,
+            identity: *identity,
+            inode: stat.stx_ino,
+            foreign: identity.foreign,
+            retired: AtomicBool::new(false),
+            place: Mutex::default(),
+            files: Mutex::default(),
+            mode: AtomicU32::new(stat.stx_mode.into()),
+            listing: Mutex::default(),
+            unpinned: Mutex::default(),
+            next_search: Mutex::default(),
+            slots: Slots::default(),
+        }
+    }
+
+    pub(super) fn is(&self, found: &Identity) -> bool {
+        self.identity.agrees_with(found) && !self.is_retired()
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.retired.load(Relaxed)
+    }
+
+    pub(super) fn is_dir(&self) -> bool {
+        self.identity.kind == FileType::Directory
+    }
+
     pub(super) fn place(&self) -> (u64, OsString) {
         self.place.lock().clone()
     }
@@ -264,7 +343,7 @@ impl Node {
         files.push(Arc::downgrade(file));
     }
 
-    fn any_file(&self) -> Option<Arc<File>> {
+    pub(super) fn any_file(&self) -> Option<Arc<File>> {
         self.files.lock().iter().rev().find_map(Weak::upgrade)
     }
 }
@@ -280,13 +359,16 @@ pub fn stat_at(dir: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Resu
 }
 
 /// A backing in trouble denies every name, so a denial counts only on both sides of a good answer.
-pub fn stat_if_there(dir: impl AsFd, name: &OsStr) -> rustix::io::Result<Option<Statx>> {
-    let stat = || match stat_at(&dir, name) {
+pub fn if_there<T>(
+    dir: impl AsFd,
+    look: impl Fn() -> rustix::io::Result<T>,
+) -> rustix::io::Result<Option<T>> {
+    let look = || match look() {
         Err(Errno::NOENT) => Ok(None),
         found => found.map(Some),
     };
-    match stat()? {
-        None => stat_at(&dir, "").and_then(|_| stat()),
+    match look()? {
+        None => stat_at(&dir, "").and_then(|_| look()),
         found => Ok(found),
     }
 }
@@ -302,49 +384,5 @@ pub fn open_found(found: OwnedFd, flags: OFlags) -> rustix::io::Result<OwnedFd> 
             fs::open(fd_path(&found), flags | OFlags::CLOEXEC, Mode::empty())
         }
         _ => Err(Errno::STALE),
-    }
-}
-
-impl Names {
-    /// Opens a node so that the backing checks the caller too. One whose groups are unknown has only the
-    /// kernel's check, since the backing would refuse it what they allow.
-    pub fn open_for(&self, caller: &Caller, node: &Node, flags: OFlags) -> Result<OwnedFd> {
-        let Some(rights) = self.outranks(caller).then(|| caller.rights()).flatten() else {
-            return self.open_node(node, flags);
-        };
-        let found = self.open_node(node, OFlags::PATH)?;
-        caller.acting(Some(rights), || open_found(found, flags))
-    }
-
-    /// Opens a node: by its name, or else through an open handle, its pin, or the inode it has moved to.
-    pub fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
-        if let Some(dir) = self.nodes.open_dir(node.id) {
-            return reopen(&dir, flags);
-        }
-        let (parent, name) = node.place();
-        let dir = self.nodes.dir(parent);
-        let stale =
-            match dir.clone().and_then(|dir| self.nodes.open_named(&dir, &name, node.id, flags)) {
-                Err(error) if error.errno() == Errno::STALE => error,
-                opened => return opened,
-            };
-        let listing =
-            if node.foreign { Default::default() } else { self.backing.look(node.inode)? };
-        let moved = listing.has_moved_from(node.inode);
-        if let Some(file) = node.any_file().filter(|_| !moved) {
-            return reopen(&file, flags);
-        }
-        if let Some(pin) = listing.pin().filter(|_| listing.is_active()) {
-            let name = Name::item(listing.key, Item::Pin(pin));
-            return self
-                .backing
-                .open_entry(&name, flags)
-                .map_err(|errno| if errno == Errno::NOENT { stale } else { errno.into() });
-        }
-        let dir = dir?;
-        let successor = stat_at(&dir, &name).ok().filter(|stat| {
-            moved && self.backing.look(stat.stx_ino).is_ok_and(|other| other.key == listing.key)
-        });
-        self.nodes.open_named(&dir, &name, self.nodes.id_of(&successor.ok_or(stale)?), flags)
     }
 }

@@ -100,10 +100,14 @@ impl Names {
             return Ok(self.stat(original)?.through(id));
         }
         let node = self.nodes.get(id)?;
+        if node.is_dir() {
+            return self.view(&node, stat_at(self.nodes.dir(id)?, "")?, false);
+        }
         let (parent, name) = node.place();
-        let named = self.nodes.dir(parent).ok().and_then(|dir| stat_at(&dir, &name).ok());
-        match named.filter(|stat| self.nodes.id_of(stat) == id) {
-            Some(stat) => self.view(&node, stat, false),
+        let dir = self.nodes.dir_in_place(parent).ok();
+        let named = dir.and_then(|dir| self.seen_at(&dir, &name).ok());
+        match named.filter(|seen| node.is(&seen.identity)) {
+            Some(seen) => self.view(&node, seen.stat, false),
             None => self.fresh_view(&node, self.open_node(&node, OFlags::PATH)?),
         }
     }

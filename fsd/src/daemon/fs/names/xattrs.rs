@@ -29,7 +29,14 @@ impl Names {
 
     pub fn access(&self, id: u64, mask: Access) -> Result<()> {
         let id = if mask.contains(Access::WRITE_OK) { id } else { self.shown(id) };
-        self.at_node(id, |path| fs::access(path, mask))
+        let node = self.nodes.get(id)?;
+        let fd = self.open_node(&node, OFlags::PATH)?;
+        fs::access(fd_path(&fd), mask)?;
+        // This is all that the kernel tells of a `chdir`.
+        if node.is_dir() && mask == Access::EXEC_OK {
+            self.nodes.keep_entered(&node, fd);
+        }
+        Ok(())
     }
 
     fn at_node_as<T>(

@@ -1,0 +1,99 @@
+//! A working directory or a descriptor stays with its directory, whatever becomes of the name or the number.
+
+use std::fs;
+
+use plaitfs_tests::{Cluster, Run};
+
+/// Rank 0 is `a` and rank 1 is `b`. Each of `HOLDS` takes a directory on rank 0, and gives the arguments that reach it.
+const PRELUDE: &str = "import os, shutil
+a, b = os.path.abspath('mount0'), os.path.abspath('mount1')
+def cwd(path): os.chdir(path)
+def opened(path): return os.open(path, os.O_RDONLY)
+def located(path): return os.open(path, os.O_PATH)
+HOLDS = cwd, opened, located
+def create(name, held): os.close(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=held))
+def listing(held):
+    again = os.open('.', os.O_RDONLY, dir_fd=held)
+    try: return os.listdir(again)
+    finally: os.close(again)
+def fails(call):
+    try: call()
+    except OSError as error: return error.strerror in ('No such file or directory', 'Stale file handle')
+def use_others(enter):
+    for number in range(140):
+        os.makedirs(f'{a}/others/{number}', exist_ok=True)
+        if enter: assert os.access(f'{a}/others/{number}', os.X_OK)
+";
+
+fn run(cluster: &Cluster, script: &str) {
+    cluster.command("python3").args(["-c", &format!("{PRELUDE}{script}")]).succeeds();
+}
+
+#[test]
+fn a_removed_directory_never_becomes_a_later_one() {
+    let script = "for remover in a, b:
+  for hold in HOLDS:
+    for crowded in False, True:
+      for successor in 'scratch', 'results':
+        os.mkdir(f'{b}/scratch')
+        held = hold(f'{a}/scratch')
+        if crowded: use_others(enter=True)
+        os.rmdir(f'{remover}/scratch')
+        os.mkdir(f'{b}/{successor}')
+        create(f'{b}/{successor}/data', None)
+        at = remover, hold, crowded, successor
+        assert os.stat(f'{a}/{successor}').st_ino == os.stat(f'{b}/{successor}').st_ino, at
+        assert fails(lambda: os.unlink('data', dir_fd=held)), at
+        assert fails(lambda: create('new', held)), at
+        assert fails(lambda: listing(held)) or listing(held) == [], at
+        assert os.listdir(f'{a}/{successor}') == ['data'], at
+        shutil.rmtree(f'{b}/{successor}')";
+    run(&Cluster::of(2).start(), script);
+}
+
+#[test]
+fn a_renamed_directory_is_followed_and_not_its_name() {
+    let script = "os.makedirs(f'{b}/done/today')
+for renamer in a, b:
+  for hold in HOLDS:
+    for crowded in False, True:
+      for moved, to, found in ('job/work', 'job/kept', 'job/kept'), ('job', 'done/today/1', 'done/today/1/work'):
+        os.makedirs(f'{b}/job/work')
+        held = hold(f'{a}/job/work')
+        if crowded: use_others(enter=True)
+        os.rename(f'{renamer}/{moved}', f'{renamer}/{to}')
+        os.makedirs(f'{b}/job/work')
+        at = renamer, hold, crowded, moved
+        assert os.listdir(f'{a}/job/work') == [], at
+        create('result', held)
+        assert listing(held) == os.listdir(f'{b}/{found}') == ['result'], at
+        assert os.stat('.', dir_fd=held).st_ino == os.stat(f'{b}/{found}').st_ino, at
+        shutil.rmtree(f'{b}/{to}')
+        shutil.rmtree(f'{b}/job')";
+    run(&Cluster::of(2).start(), script);
+}
+
+#[test]
+fn a_directory_that_moves_beyond_any_search_is_kept_if_entered_and_else_fails_loudly() {
+    let mut cluster = Cluster::of(2).local_backing().prepare();
+    cluster.ranks[0].prefix = vec!["prlimit".into(), "--nofile=512:512".into()];
+    cluster.start_all();
+    for number in 0..4200 {
+        fs::create_dir_all(cluster.main_file(format!("wide/{number}"))).unwrap();
+    }
+    let script = "os.makedirs(f'{b}/wide/0/far')
+for name in 'entered', 'located': os.mkdir(f'{a}/{name}')
+os.chdir(f'{a}/entered')
+held = located(f'{a}/located')
+for number in range(1000): os.stat(f'{a}/wide/{number}')
+for name in 'entered', 'located': os.rename(f'{b}/{name}', f'{b}/wide/0/far/{name}')
+create('result', None)
+assert os.listdir(f'{b}/wide/0/far/entered') == ['result']
+assert fails(lambda: create('result', held))
+os.stat(f'{a}/wide/0/far/located')
+create('result', held)
+assert os.listdir(f'{b}/wide/0/far/located') == ['result']";
+    run(&cluster, script);
+    let log = fs::read_to_string(&cluster[0].log).unwrap();
+    assert!(log.contains("\"located\" is in use, but was removed or moved far away"), "{log}");
+}

@@ -1,5 +1,7 @@
 //! Locks hold across ranks, and hand appends over in order.
 
+mod sqlite;
+
 use std::fs::{File, TryLockError};
 
 use plaitfs_tests::{Cluster, Run};

@@ -4,6 +4,7 @@
 //! under the table's lock.
 
 mod kept;
+mod wal;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,7 +12,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
@@ -74,6 +75,8 @@ struct Table {
     /// Handles that the kernel has released, and whose locks are about to be.
     releasing: AtomicU32,
     used: AtomicBool,
+    /// When a lock was last refused because another rank has the database open.
+    refusal_logged: Mutex<Option<Instant>>,
 }
 
 fn table(node: &Node) -> &Table {
@@ -99,6 +102,15 @@ fn fcntl_lock(
         return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
     }
     Ok(lock)
+}
+
+/// The kind and range of another descriptor's lock that stands in the way of one.
+fn conflict(file: &File, kind: i32, range: Range) -> rustix::io::Result<Option<(i32, Range)>> {
+    let found = fcntl_lock(file, libc::F_OFD_GETLK, kind, range)?;
+    let last = if found.l_len == 0 { i64::MAX } else { found.l_start + (found.l_len - 1) };
+    let (kind, range) =
+        (found.l_type.into(), Range { start: found.l_start as u64, last: last as u64 });
+    Ok((kind != libc::F_UNLCK).then_some((kind, range)))
 }
 
 fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
@@ -156,11 +168,12 @@ impl Locks {
 
     /// Gives the kind and range of a lock that stands in the way, or else `F_UNLCK`.
     pub fn test_lock(&self, handle: u64, lock: Lock) -> Result<(i32, Range)> {
-        let file = self.lock_file(&*self.files.handle(handle)?, lock)?;
-        let found =
-            fcntl_lock(&file, libc::F_OFD_GETLK, lock.kind, lock.range.ok_or(Errno::INVAL)?)?;
-        let last = if found.l_len == 0 { i64::MAX } else { found.l_start + found.l_len - 1 };
-        Ok((found.l_type.into(), Range { start: found.l_start as u64, last: last as u64 }))
+        let (handle, range) = (self.files.handle(handle)?, lock.range.ok_or(Errno::INVAL)?);
+        let file = self.lock_file(&handle, lock)?;
+        if self.opens_wal(&handle.node, lock) {
+            self.ensure_unclaimed(&handle.node, &file)?;
+        }
+        Ok(conflict(&file, lock.kind, range)?.unwrap_or((libc::F_UNLCK, range)))
     }
 
     /// The kernel names the owner of an open file's locks by that file's address, which the next `open`
@@ -183,13 +196,13 @@ impl Locks {
         let granted = |held: &Held| held.granted.then(|| held.file.clone());
         let holds = table(node).held.lock().get(&key).and_then(granted);
         let unlocks = lock.kind == libc::F_UNLCK;
-        if let Some(file) = holds {
-            self.catch_up_on(caller, &file)?;
+        if let Some(file) = &holds {
+            self.catch_up_on(caller, file)?;
             // Changing to a shared lock lets others in too.
             if lock.kind != libc::F_WRLCK {
                 self.appends.seal(caller, &handle.appender);
                 if unlocks {
-                    return self.let_go(caller, vec![(file, Some(lock))]);
+                    return self.let_go(caller, vec![(file.clone(), Some(lock))]);
                 }
                 self.appends.publish(caller)?;
             }
@@ -208,6 +221,9 @@ impl Locks {
             held.through = handle.id;
             held.file.clone()
         })?;
+        if self.opens_wal(node, lock) {
+            self.claim(node, &file, holds.is_some())?;
+        }
 
         let waiters = self.waiters.fetch_add(1, Relaxed);
         let mut pause = FIRST_PAUSE;

@@ -521,7 +521,7 @@ impl Filesystem for Adapter {
         reply: ReplyLock,
     ) {
         let lock = Lock { owner: owner.0, kind, range: Some(Range { start, last }) };
-        self.serve(request, reply, move |fs, _| fs.locks.test_lock(handle.0, lock));
+        self.serve(request, reply, move |fs, caller| fs.locks.test_lock(caller, handle.0, lock));
     }
 
     fn setlk(

@@ -11,7 +11,7 @@ use crate::pointer::Pointer;
 use crate::store::{Anchor, Op, Output};
 use crate::wire::rounds::{Seat, Want};
 use crate::wire::{Ask, Edit, Edition, Message};
-use crate::{File, FileKey, RankId, Result, StreamId};
+use crate::{File, FileKey, RankId, Result, Stamp, StreamId};
 
 #[derive(Debug)]
 pub enum Event {
@@ -71,6 +71,10 @@ pub enum Command {
     /// A step of one task's part in an ordered round. The caller gives each part a number of its own.
     Part(u64, PartStep),
     Stripe(StripeRead),
+    /// Has these ranks finish releasing the locks of closed files. Fails a deadline after the stamp.
+    Release(Vec<RankId>, Stamp),
+    /// Says that this rank has done so, and returns when it is asked again.
+    NextReleases,
 }
 
 /// What a task does with its part.
@@ -106,6 +110,8 @@ pub enum Outcome {
         stream: StreamId,
     },
     Unmanaged,
+    /// The driver has so long for what it is asked.
+    Within(Duration),
     Measured(Tally),
     /// An ordered round is over. For a read, this is the task's share.
     Range {

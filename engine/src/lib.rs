@@ -30,6 +30,7 @@ mod owner;
 mod peers;
 pub mod pointer;
 pub mod protocol;
+mod releases;
 mod report;
 mod runtime;
 mod settings;

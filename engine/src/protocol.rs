@@ -26,6 +26,7 @@ use crate::member::{Member, Opener, Router, Spiller, holder, tend};
 use crate::operations::Operations;
 use crate::owner::{Owners, Query};
 use crate::peers::{Incoming, Peers, tree};
+use crate::releases::Releases;
 use crate::report::Report;
 pub use crate::report::{Counters, Incident, PeerStatus, Status};
 use crate::runtime::{MAX_RESTARTS, Runtime, backoff};
@@ -56,6 +57,7 @@ struct Roles {
     spiller: Rc<Spiller>,
     editor: Editor,
     sizes: Rc<Sizes>,
+    releases: Releases,
     parts: Parts,
     coordinator: Rc<Coordinator>,
     stripes: Rc<Stripes>,
@@ -79,6 +81,7 @@ impl Rank {
             spiller: Spiller::new(env.clone()),
             editor: Editor::new(router.clone()),
             sizes: Sizes::new(router.clone()),
+            releases: Releases::new(env.clone()),
             parts: Parts::new(router.clone()),
             coordinator: Coordinator::new(router.clone()),
             stripes: Stripes::new(env.clone()),
@@ -183,6 +186,7 @@ impl Roles {
             }
             Request::Round(Call::Leave(number)) => done(coordinator.withdraw((from, number))),
             Request::Round(Call::Stands { offer, round }) => done(parts.promise(offer, round)?),
+            Request::Release => done(self.releases.serve().await?),
             Request::Stripe(edition, at) => Reply::Bytes(self.stripes.serve(edition, at).await?),
         })
     }
@@ -226,6 +230,8 @@ impl Roles {
                 // A purge may have left the directory empty.
                 Known::No(_) => store.clear(&Listing { key, ..Listing::default() }).await?,
             },
+            Command::Release(ranks, since) => self.releases.ask(ranks, since).await?,
+            Command::NextReleases => return Ok(self.releases.next_pass().await),
             Command::Stop => self.stop().await?,
             Command::Part(id, step) => return Box::pin(self.parts.step(id, step)).await,
             Command::Stripe(wanted) => return self.stripes.read(wanted).await,

@@ -5,7 +5,7 @@ use std::path::Path;
 /// Each may use only those before it.
 const LAYERS: &str = "ids stamp calendar error clock settings losses format store backing catalog journal history bp \
     pointer epoch wire command access runtime report operations stage peers env builder owner member editor \
-    sizes sharing protocol fixtures";
+    sizes releases sharing protocol fixtures";
 
 /// The top module, path and code of each source file.
 fn sources() -> impl Iterator<Item = (String, String, String)> {

@@ -110,6 +110,9 @@ pub enum Request {
     Round(rounds::Call),
     /// From a collective reader to the rank that reads the stripe of this number for all.
     Stripe(Edition, u64),
+
+    /// From a rank that was refused a lock: finish releasing those of files that are closed.
+    Release,
 }
 
 impl Request {
@@ -129,7 +132,7 @@ impl Request {
             Self::Fetch(key, ..) | Self::Read(key, ..) => *key,
             Self::Relay { legs, .. } => return legs.first()?.request.file(),
             Self::Stripe(edition, _) => FileKey(edition.inode),
-            Self::Ping | Self::Round(_) => return None,
+            Self::Ping | Self::Round(_) | Self::Release => return None,
         })
     }
 

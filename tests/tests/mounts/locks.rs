@@ -1,5 +1,6 @@
 //! Locks hold across ranks, and hand appends over in order.
 
+mod closing;
 mod sqlite;
 
 use std::fs::{File, TryLockError};

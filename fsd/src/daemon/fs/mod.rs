@@ -95,7 +95,7 @@ impl Fs {
         self.appends.sync_all(caller).and(self.names.fsyncdir(handle))
     }
 
-    /// A process closes a descriptor. Gives the locks that it had, too.
+    /// A process closes a descriptor. Gives what that leaves to do for its locks, too.
     pub fn flush(
         &self,
         caller: &Caller,
@@ -104,13 +104,13 @@ impl Fs {
     ) -> (Result<()>, Option<Closed>) {
         let Ok(handle) = self.files.handle(handle) else { return (Ok(()), None) };
         let flushed = self.appends.flush(caller, &handle.appender, process);
-        (flushed, self.locks.close(&handle.node, process))
+        (flushed, self.locks.close(&handle, process))
     }
 
     /// Whether [`Fs::release`] may have to wait.
     pub fn release_waits(&self, handle: u64) -> bool {
         let handle = self.files.handle(handle);
-        handle.is_ok_and(|it| self.locks.begin_release(&it.node) || it.has_descriptor())
+        handle.is_ok_and(|it| self.locks.begin_release(&it) || it.has_descriptor())
     }
 
     pub fn release(&self, caller: &Caller, handle: u64) {

@@ -1,5 +1,6 @@
 //! The kernel's side of a mount: mounting, and choosing the thread that serves each request.
 
+mod backlog;
 mod convert;
 mod features;
 mod pending;
@@ -7,6 +8,7 @@ mod readers;
 mod replies;
 mod requests;
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, OnceLock};
@@ -17,6 +19,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use tokio::sync::oneshot;
 
+use self::backlog::Backlog;
 use self::pending::Pending;
 use self::readers::{Readers, THREADS};
 use self::replies::Answer;
@@ -31,7 +34,8 @@ const NOBODY: u32 = 65_534;
 
 struct Adapter {
     fs: Arc<Fs>,
-    readers: Readers,
+    readers: Arc<Readers>,
+    backlog: Arc<Backlog>,
     pending: Arc<Pending>,
     spare: tokio::runtime::Handle,
     /// Each job for the spare threads has a clone.
@@ -93,6 +97,11 @@ impl Adapter {
 
     /// Runs a job that closes something, and so is never refused. There are as many as things are open.
     fn close(&self, job: impl FnOnce(&Fs) + Send + 'static) {
+        let close = self.backlog.begin_close();
+        let job = move |fs: &Fs| {
+            job(fs);
+            drop(close);
+        };
         if let Err(job) = self.readers.try_here(job, |job| job(&self.fs)) {
             self.spawn(job);
         }
@@ -131,23 +140,32 @@ pub fn mount(
         config.mount_options.push(MountOption::DefaultPermissions);
     }
     let notifier = Arc::<OnceLock<Notifier>>::default();
+    let (readers, backlog) = (Arc::<Readers>::default(), Arc::<Backlog>::default());
     let adapter = Adapter {
         notifier: notifier.clone(),
         pending: Pending::watched(&fs)?,
         aside: Arc::default(),
-        fs,
-        readers: Readers::default(),
+        fs: fs.clone(),
+        readers: readers.clone(),
+        backlog: backlog.clone(),
         spare: spare.handle().clone(),
         direct_mmap: false,
     };
     let session = Session::new(adapter, mountpoint, &config)
         .context(|| format!("cannot mount {mountpoint:?}"))?;
     notifier.get_or_init(|| session.notifier());
+    // It must not keep the connection open once nobody serves it.
+    let device = Arc::new(session.as_fd().try_clone_to_owned()?);
+    let polled = Arc::downgrade(&device);
+    fs.locks.catch_up_by(move |enough| {
+        polled.upgrade().inspect(|device| backlog.catch_up(device, &readers, enough));
+    });
     let (ending, ended) = oneshot::channel();
     std::thread::Builder::new().name("fuse".into()).spawn(move || {
         if let Err(error) = session.run() {
             tracing::error!("the mount stopped serving: {error}");
         }
+        drop(device);
         drop(ending);
         drop(spare);
     })?;

@@ -10,7 +10,7 @@ use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
 
-use super::{Lock, Locks, try_lock};
+use super::{Lock, Locks, Range, try_lock};
 use crate::driver::Engine;
 use crate::fs::Caller;
 
@@ -77,7 +77,15 @@ impl Kept {
 impl Locks {
     /// If this fails, the releases are made when they can be.
     pub(super) fn let_go(&self, caller: &Caller, releases: Vec<Release>) -> Result<()> {
-        let unlock = |(file, unlock): &Release| unlock.map_or(Ok(()), |lock| try_lock(file, lock));
+        let unlock = |(file, unlock): &Release| {
+            // A backing that is FUSE itself would hear of the close late.
+            if unlock.is_none() && self.names.backing().has_stale_attributes() {
+                for range in [None, Some(Range::ALL)] {
+                    let _ = try_lock(file, Lock { owner: 0, kind: libc::F_UNLCK, range });
+                }
+            }
+            unlock.map_or(Ok(()), |lock| try_lock(file, lock))
+        };
         let released =
             self.appends.publish(caller).and_then(|()| Ok(releases.iter().try_for_each(unlock)?));
         released.inspect_err(|error: &Error| {

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::time::{Duration, Instant};
 
 use plaitfs_engine::{Error, Result};
 use rustix::io::Errno;
@@ -17,8 +16,6 @@ use crate::fs::names::Node;
 const IN_USE: u64 = 128;
 /// Far past the end of the file, each rank has one of so many bytes, which begin at the same number.
 const CLAIMS: u64 = 1 << 61;
-/// A file's refusals are logged no more often than this.
-const LOG_GAP: Duration = Duration::from_secs(10);
 
 impl Locks {
     pub(super) fn opens_wal(&self, node: &Node, lock: Lock) -> bool {
@@ -45,9 +42,7 @@ impl Locks {
              works on one node only; use it from one rank at a time, or set journal_mode=DELETE",
             self.names.path(node)
         );
-        let mut logged = table(node).refusal_logged.lock();
-        if logged.is_none_or(|when| when.elapsed() > LOG_GAP) {
-            *logged = Some(Instant::now());
+        if table(node).may_log() {
             tracing::error!("{message}");
         }
         Err(Error::new(Errno::NOLCK, message))

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use plaitfs_tests::{Cluster, Run};
+use plaitfs_tests::view::{EVERYTHING, Fault, View};
+use plaitfs_tests::{Cluster, Run, as_root, wait_until};
+use rustix::fs::{Mode, OFlags};
 
 /// Rank 0 is `a` and rank 1 is `b`. Each of `HOLDS` takes a directory on rank 0, and gives the arguments that reach it.
 const PRELUDE: &str = "import os, shutil
@@ -19,10 +21,9 @@ def listing(held):
 def fails(call):
     try: call()
     except OSError as error: return error.strerror in ('No such file or directory', 'Stale file handle')
-def use_others(enter):
-    for number in range(140):
-        os.makedirs(f'{a}/others/{number}', exist_ok=True)
-        if enter: assert os.access(f'{a}/others/{number}', os.X_OK)
+def use_others():
+    for number in range(130):
+        while not os.access(f'{a}/other{number}', os.X_OK): os.mkdir(f'{a}/other{number}')
 ";
 
 fn run(cluster: &Cluster, script: &str) {
@@ -37,7 +38,7 @@ fn a_removed_directory_never_becomes_a_later_one() {
       for successor in 'scratch', 'results':
         os.mkdir(f'{b}/scratch')
         held = hold(f'{a}/scratch')
-        if crowded: use_others(enter=True)
+        if crowded: use_others()
         os.rmdir(f'{remover}/scratch')
         os.mkdir(f'{b}/{successor}')
         create(f'{b}/{successor}/data', None)
@@ -60,7 +61,7 @@ for renamer in a, b:
       for moved, to, found in ('job/work', 'job/kept', 'job/kept'), ('job', 'done/today/1', 'done/today/1/work'):
         os.makedirs(f'{b}/job/work')
         held = hold(f'{a}/job/work')
-        if crowded: use_others(enter=True)
+        if crowded: use_others()
         os.rename(f'{renamer}/{moved}', f'{renamer}/{to}')
         os.makedirs(f'{b}/job/work')
         at = renamer, hold, crowded, moved
@@ -96,4 +97,29 @@ assert os.listdir(f'{b}/wide/0/far/located') == ['result']";
     run(&cluster, script);
     let log = fs::read_to_string(&cluster[0].log).unwrap();
     assert!(log.contains("\"located\" is in use, but was removed or moved far away"), "{log}");
+}
+
+#[test]
+fn an_error_of_the_backing_does_not_cost_a_process_its_directory() {
+    as_root(|| {
+        let mut cluster = Cluster::of(1).local_backing().prepare();
+        let view = View::of(&mut cluster, 0);
+        cluster.start_all();
+        for errno in ["ENOENT", "ESTALE"] {
+            let (before, after) = (format!("{errno}.before"), format!("{errno}.after"));
+            fs::create_dir(cluster[0].path(&before)).unwrap();
+            let how = OFlags::PATH | OFlags::CLOEXEC;
+            let held = rustix::fs::open(cluster[0].path(&before), how, Mode::empty()).unwrap();
+            for number in 0..140 {
+                fs::create_dir_all(cluster[0].path(format!("others/{number}"))).unwrap();
+            }
+            let make = |name| rustix::fs::mkdirat(&held, name, Mode::RWXU);
+            let failing = view.inject(EVERYTHING, Fault::Errno(errno));
+            assert!(make("refused").is_err(), "{errno}");
+            drop(failing);
+            fs::rename(view.backing.join(before), view.backing.join(&after)).unwrap();
+            wait_until("the directory is found", || make("made").is_ok());
+            assert!(view.backing.join(after).join("made").is_dir(), "{errno}");
+        }
+    });
 }

@@ -37,9 +37,13 @@ impl Beacons {
         Self { names, ranks: Mutex::default() }
     }
 
-    /// For writing too, or NFS could give each client a delegation, and let it keep its locks to itself.
+    /// An NFS client with a delegation keeps its locks to itself, and answers queries alone. An open for
+    /// writing recalls delegations, and an uncached one asks for none.
     fn open(&self) -> Result<File> {
-        Ok(self.names.backing().open_entry(&Name::top("backing.json"), OFlags::RDWR)?.into())
+        let backing = self.names.backing();
+        Ok(backing
+            .open_entry(&Name::top("backing.json"), OFlags::RDWR | backing.uncached())?
+            .into())
     }
 
     /// It lasts until the descriptor is closed.

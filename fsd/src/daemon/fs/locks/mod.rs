@@ -201,11 +201,9 @@ impl Locks {
             return Ok(held.file.clone());
         }
         // The owner may go on to lock through other handles, and NFS needs write access even for `flock`.
-        let file = self
-            .names
-            .open_node(node, OFlags::RDWR)
-            .or_else(|_| self.names.open_node(node, handle.access))?;
-        Ok(Arc::new(file.into()))
+        // Unless the open is uncached, its client may get a delegation, and then answer queries alone.
+        let open = |access| self.names.open_node(node, access | self.names.backing().uncached());
+        Ok(Arc::new(open(OFlags::RDWR).or_else(|_| open(handle.access))?.into()))
     }
 
     /// Gives the kind and range of a lock that stands in the way, or else `F_UNLCK`.

@@ -147,7 +147,8 @@ impl Names {
             if seen.identity.kind != FileType::RegularFile {
                 return Ok((seen, found));
             }
-            match reopen(&found, OFlags::NONBLOCK).map_err(|error| error.errno()) {
+            let how = self.access_for(OFlags::RDONLY) | OFlags::NONBLOCK;
+            match reopen(&found, how).map_err(|error| error.errno()) {
                 Err(Errno::STALE | Errno::NOENT) if looks.next().is_some() => {}
                 opened => return Ok((seen, opened.unwrap_or(found))),
             }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use plaitfs_engine::Result;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 
 use super::Names;
@@ -17,12 +17,31 @@ fn stale_if_absent(errno: Errno) -> Errno {
     if errno == Errno::NOENT { Errno::STALE } else { errno }
 }
 
+/// NFS opens no removed file again, though it can still be read. If an open that only reads has failed so, this
+/// shares a descriptor that is open already. That is of no use for locks.
+fn or_shared(node: &Node, flags: OFlags, opened: Result<OwnedFd>) -> Result<OwnedFd> {
+    let stale = opened.as_ref().is_err_and(|error| error.errno() == Errno::STALE);
+    let reads = |how: OFlags| !how.intersects(OFlags::PATH | OFlags::WRONLY);
+    let shareable = stale && !node.is_dir() && flags & OFlags::RWMODE == OFlags::RDONLY;
+    match shareable.then(|| node.any_file()).flatten() {
+        Some(file) if flags == OFlags::PATH || fcntl_getfl(&file).is_ok_and(reads) => {
+            Ok(file.try_clone()?.into())
+        }
+        _ => opened,
+    }
+}
+
 impl Names {
+    /// A descriptor that is good for `statx`.
+    pub(super) fn open_to_stat(&self, node: &Node) -> Result<OwnedFd> {
+        or_shared(node, OFlags::PATH, self.open_node(node, OFlags::PATH))
+    }
+
     /// Opens a node so that the backing checks the caller too. One whose groups are unknown has only the
     /// kernel's check, since the backing would refuse it what they allow.
     pub fn open_for(&self, caller: &Caller, node: &Node, flags: OFlags) -> Result<OwnedFd> {
         let Some(rights) = self.outranks(caller).then(|| caller.rights()).flatten() else {
-            return self.open_node(node, flags);
+            return or_shared(node, flags, self.open_node(node, flags));
         };
         let found = self.open_node(node, OFlags::PATH)?;
         self.noting_loss(node, caller.acting(Some(rights), || open_found(found, flags)))
@@ -43,7 +62,7 @@ impl Names {
     }
 
     /// After `ESTALE` the kernel looks the name up once more, and that file must not slip away too.
-    pub(super) fn noting_loss<T>(&self, node: &Node, outcome: Result<T>) -> Result<T> {
+    fn noting_loss<T>(&self, node: &Node, outcome: Result<T>) -> Result<T> {
         if outcome.as_ref().is_err_and(|error| error.errno() == Errno::STALE) {
             self.contested.note(node);
         }

@@ -108,7 +108,7 @@ impl Names {
         let named = dir.and_then(|dir| self.seen_at(&dir, &name).ok());
         match named.filter(|seen| node.is(&seen.identity)) {
             Some(seen) => self.view(&node, seen.stat, false),
-            None => self.fresh_view(&node, self.open_node(&node, OFlags::PATH)?),
+            None => self.fresh_view(&node, self.open_to_stat(&node)?),
         }
     }
 

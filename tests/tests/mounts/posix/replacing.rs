@@ -62,6 +62,20 @@ fn a_descriptor_of_a_removed_file_does_not_reach_the_pin_of_the_next_one() {
 }
 
 #[test]
+fn an_open_file_can_be_read_after_another_rank_has_replaced_it() {
+    let cluster = Cluster::of(2).start();
+    fs::write(cluster[0].path("state"), "old").unwrap();
+    let reader = File::open(cluster[1].path("state")).unwrap();
+    fs::write(cluster[0].path("next"), "newer").unwrap();
+    fs::rename(cluster[0].path("next"), cluster[0].path("state")).unwrap();
+    assert_eq!(cluster[1].read("state"), "newer");
+    for _ in 0..2 {
+        assert_eq!(reader.metadata().map(|meta| (meta.nlink(), meta.len())).unwrap(), (0, 3));
+    }
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+}
+
+#[test]
 fn a_file_or_link_that_keeps_being_replaced_can_always_be_used() {
     let cluster = Cluster::of(2).local_backing().start();
     fs::write(cluster[0].path("state"), "whole").unwrap();

@@ -93,7 +93,7 @@ impl Devices {
     pub fn identify(&self, fd: impl AsFd, stat: &Statx) -> Result<Identity> {
         let (device, lasting_handles) = self.device(fd.as_fd(), stat)?;
         let born = stat.stx_btime;
-        let birth = match lasting_handles.then(|| handle_crc(fd.as_fd())).flatten() {
+        let birth = match if lasting_handles { handle_crc(fd.as_fd())? } else { None } {
             Some(crc) => Birth::Handle(crc),
             None if stat.stx_mask & StatxFlags::BTIME.bits() == 0 || born.tv_sec == 0 => {
                 Birth::Unknown
@@ -145,8 +145,9 @@ impl Devices {
     }
 }
 
-/// A file handle holds the inode's generation. Making one takes no privilege, and asks no server.
-fn handle_crc(fd: BorrowedFd<'_>) -> Option<u32> {
+/// A file handle holds the inode's generation. Making one takes no privilege.
+/// None if the filesystem has none, or a sandbox forbids the call.
+fn handle_crc(fd: BorrowedFd<'_>) -> Result<Option<u32>> {
     /// `struct file_handle`: the length, the type, and room for the longest.
     #[repr(C)]
     struct Handle(u32, i32, [u8; 128]);
@@ -156,5 +157,11 @@ fn handle_crc(fd: BorrowedFd<'_>) -> Option<u32> {
     let status = unsafe {
         libc::syscall(call, fd, path, &raw mut handle, &raw mut mount, libc::AT_EMPTY_PATH)
     };
-    (status == 0).then(|| crc32fast::hash(&handle.2[..handle.0 as usize]))
+    if status == 0 {
+        return Ok(Some(crc32fast::hash(&handle.2[..handle.0 as usize])));
+    }
+    match Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO) {
+        Errno::OPNOTSUPP | Errno::OVERFLOW | Errno::NOSYS | Errno::PERM => Ok(None),
+        errno => Err(errno),
+    }
 }

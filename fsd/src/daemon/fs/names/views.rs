@@ -10,7 +10,8 @@ use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Anchor, birth_of};
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
-use rustix::fs::{self, AtFlags, FileType, OFlags, Statx};
+use rustix::fs::{self, AtFlags, FileType, OFlags, SeekFrom, Statx, StatxFlags};
+use rustix::io::Errno;
 
 use super::Names;
 use super::nodes::{Node, kind, reopen, stat_at};
@@ -57,7 +58,28 @@ impl Names {
     }
 
     pub fn fresh_view(&self, node: &Arc<Node>, file: impl AsFd) -> Result<View> {
-        self.view(node, stat_at(file, "")?, true)
+        let stat = match stat_at(&file, "") {
+            Err(Errno::STALE) => self.stat_removed(&file).ok_or(Errno::STALE),
+            stat => stat,
+        };
+        self.view(node, stat?, true)
+    }
+
+    /// Once an NFS client knows that an open file has no name, it may refuse `statx`, though not `fstat` or a read.
+    fn stat_removed(&self, file: impl AsFd) -> Option<Statx> {
+        // On an uncached descriptor, this asks the server.
+        fs::seek(&file, SeekFrom::End(0)).ok()?;
+        let from = fs::fstat(&file).ok().filter(|stat| stat.st_nlink == 0)?;
+        // There is no other way to make one.
+        let mut to = stat_at(self.backing.root(), "").ok()?;
+        to.stx_mask = StatxFlags::BASIC_STATS.bits();
+        (to.stx_ino, to.stx_nlink, to.stx_mode) = (from.st_ino, 0, from.st_mode as u16);
+        (to.stx_uid, to.stx_gid) = (from.st_uid, from.st_gid);
+        (to.stx_size, to.stx_blocks) = (from.st_size as u64, from.st_blocks as u64);
+        (to.stx_atime.tv_sec, to.stx_atime.tv_nsec) = (from.st_atime, from.st_atime_nsec as u32);
+        (to.stx_mtime.tv_sec, to.stx_mtime.tv_nsec) = (from.st_mtime, from.st_mtime_nsec as u32);
+        (to.stx_ctime.tv_sec, to.stx_ctime.tv_nsec) = (from.st_ctime, from.st_ctime_nsec as u32);
+        Some(to)
     }
 
     /// No head's name recurs, so while a finished head is there, and the file has as many links, the last

@@ -374,7 +374,7 @@ pub fn if_there<T>(
 }
 
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    Ok(fs::open(fd_path(fd), flags | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(fs::open(fd_path(&fd), flags | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// Opens what an `O_PATH` descriptor has found, unless that is something whose open may never return.

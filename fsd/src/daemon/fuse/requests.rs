@@ -73,7 +73,7 @@ impl Filesystem for Adapter {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Ok(fs.files.steady_attr(caller, &fs.names.lookup(parent.0, &name)?))
+            Ok(fs.files.steady_attr(caller, &fs.names.lookup(caller, parent.0, &name)?))
         });
     }
 

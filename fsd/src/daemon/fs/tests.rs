@@ -112,7 +112,8 @@ fn locks_pass_on_only_once_the_holders_records_are_merged() {
 fn sharing_gives_each_line_of_a_queue_to_one_reader() {
     with_rank(|fs, _| {
         appended(fs, "queue", "a\nbb\n");
-        let step = |dir, name: &str| fs.names.lookup(dir, name.as_ref()).unwrap().mirror.unwrap();
+        let step =
+            |dir, name: &str| fs.names.lookup(ME, dir, name.as_ref()).unwrap().mirror.unwrap();
         let mirror = [".plait", "take", "queue"].into_iter().fold(ROOT, step);
         let reader = || fs.sharing.open_queue(ME, mirror, OFlags::RDONLY).unwrap().handle;
         let taken = [reader(), reader(), reader()].map(|it| fs.read(ME, it, 0, &mut [0; 9], false));

@@ -54,6 +54,9 @@ impl Pending {
 
     /// Sends an outcome, or takes back what it has made if the request has been answered.
     pub fn finish<R: Answer<T>, T>(&self, fs: &Fs, caller: &Caller, outcome: Result<T>) {
+        if outcome.as_ref().is_err_and(|error| error.errno() == rustix::io::Errno::STALE) {
+            fs.names.expect_retry(caller);
+        }
         let waiting = self.waiting.lock().remove(&caller.request);
         if let Some(Waiting { reply, .. }) = waiting {
             let reply: Box<dyn Any> = reply;

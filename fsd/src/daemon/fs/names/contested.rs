@@ -1,10 +1,9 @@
-//! Names that are being replaced, whose files are held open from the lookup to the call that follows it.
+//! Holds files open from their lookup to the request that follows it, for a thread that has lost that race before.
 //!
-//! If the file has gone by then, that call fails with `ESTALE` and the kernel starts again, but only once.
+//! If the file has been replaced in between, the request fails with `ESTALE` and the kernel starts again, but only once.
 //! Holding every file instead would cost each lookup an open, and delay the freeing of removed files.
 
 use std::collections::VecDeque;
-use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -13,10 +12,18 @@ use parking_lot::Mutex;
 
 use super::nodes::Node;
 
-/// How long a name stays contested, and a file held.
+/// How long a second try may last, and a file is held.
 const HOLD: Duration = Duration::from_secs(2);
-const MAX_NAMES: usize = 1024;
+const MAX_RETRIES: usize = 1024;
+/// The lookups of one second try that hold their files. Those of directories do not count.
+const HOLDS_PER_RETRY: u32 = 16;
 const MAX_HELD: usize = 64;
+
+struct Retry {
+    thread: u32,
+    since: Instant,
+    holds_left: u32,
+}
 
 struct Held {
     node: Weak<Node>,
@@ -35,8 +42,8 @@ struct Holds {
 
 #[derive(Default)]
 pub struct Contested {
-    /// With their directories' nodes. The oldest comes first.
-    names: Mutex<VecDeque<(Instant, (u64, OsString))>>,
+    /// The oldest comes first.
+    retries: Mutex<VecDeque<Retry>>,
     holds: Arc<Mutex<Holds>>,
 }
 
@@ -58,25 +65,27 @@ fn tend(holds: &Mutex<Holds>) {
 }
 
 impl Contested {
-    /// Call it when a node is found to have lost its name.
-    pub fn note(&self, node: &Node) {
-        let (place, mut names) = (node.place(), self.names.lock());
-        names.retain(|(_, other)| *other != place);
-        if names.len() == MAX_NAMES {
-            names.pop_front();
+    pub fn expect_retry(&self, thread: u32) {
+        let mut retries = self.retries.lock();
+        retries.retain(|retry| retry.thread != thread);
+        if retries.len() == MAX_RETRIES {
+            retries.pop_front();
         }
-        names.push_back((Instant::now(), place));
+        retries.push_back(Retry { thread, since: Instant::now(), holds_left: HOLDS_PER_RETRY });
     }
 
-    pub fn has(&self, parent: u64, name: &OsStr) -> bool {
-        let mut names = self.names.lock();
-        while names.front().is_some_and(|(since, _)| since.elapsed() > HOLD) {
-            names.pop_front();
+    pub fn is_retrying(&self, thread: u32) -> bool {
+        let mut retries = self.retries.lock();
+        while retries.front().is_some_and(|retry| retry.since.elapsed() > HOLD) {
+            retries.pop_front();
         }
-        names.iter().any(|(_, place)| place.0 == parent && place.1 == name)
+        retries.iter().any(|retry| retry.thread == thread && retry.holds_left > 0)
     }
 
-    pub fn hold(&self, node: &Arc<Node>, file: File) {
+    pub fn hold(&self, thread: u32, node: &Arc<Node>, file: File) {
+        if let Some(retry) = self.retries.lock().iter_mut().find(|retry| retry.thread == thread) {
+            retry.holds_left = retry.holds_left.saturating_sub(1);
+        }
         let (file, weak) = (Arc::new(file), Arc::downgrade(node));
         node.add_file(&file);
         close(&self.holds, |held| held.node.strong_count() == 0 || held.node.ptr_eq(&weak));

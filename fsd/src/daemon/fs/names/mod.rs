@@ -123,8 +123,8 @@ impl Names {
     }
 
     /// Looks a name up for the kernel.
-    fn enter(&self, parent: u64, dir: &File, name: &OsStr) -> Result<View> {
-        let contested = self.contested.has(parent, name);
+    fn enter(&self, caller: &Caller, parent: u64, dir: &File, name: &OsStr) -> Result<View> {
+        let contested = self.contested.is_retrying(caller.thread);
         let (seen, fd) = if contested {
             self.seize(dir, name)?
         } else {
@@ -134,7 +134,7 @@ impl Names {
         if node.is_dir() {
             self.nodes.keep_used(&node, fd);
         } else if contested {
-            self.contested.hold(&node, fd.into());
+            self.contested.hold(caller.thread, &node, fd.into());
         }
         self.view(&node, seen.stat, false).inspect_err(|_| self.nodes.forget(node.id, 1))
     }
@@ -157,14 +157,14 @@ impl Names {
 
     /// `.plait/take` is a mirror of the mount. Its directories list nothing, so that no walk can find a
     /// queue and empty it.
-    pub fn lookup(&self, parent: u64, name: &OsStr) -> Result<View> {
+    pub fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<View> {
         let (view, mirror) = match self.nodes.original(parent) {
             None if is_hidden(parent, name) => (self.stat(ROOT)?, STATE),
-            None => return self.lookup_real(parent, name),
+            None => return self.lookup_real(caller, parent, name),
             Some(_) if parent == STATE && name != "take" => return Err(Errno::NOENT.into()),
             Some(_) if parent == STATE => (self.stat(ROOT)?, ROOT ^ FLIP),
             Some(dir) => {
-                let view = self.lookup_real(dir, name)?;
+                let view = self.lookup_real(caller, dir, name)?;
                 let (id, kind) = (view.node.id, kind(&view.stat));
                 // A link could lead out to the file itself, of which every node would read all.
                 if !matches!(kind, FileType::RegularFile | FileType::Directory) {
@@ -184,12 +184,17 @@ impl Names {
         self.nodes.forget(id, count);
     }
 
-    fn lookup_real(&self, parent: u64, name: &OsStr) -> Result<View> {
+    fn lookup_real(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<View> {
         let dir = self.dir_for(parent, name, Errno::NOENT)?;
         if self.backing.caches_names() {
             stat_at(&dir, "")?;
         }
-        self.enter(parent, &dir, name)
+        self.enter(caller, parent, &dir, name)
+    }
+
+    /// Call it before a request fails with `ESTALE`, after which the kernel looks the path up once more.
+    pub fn expect_retry(&self, caller: &Caller) {
+        self.contested.expect_retry(caller.thread);
     }
 
     pub fn make(&self, caller: &Caller, parent: u64, name: &OsStr, what: &Created) -> Result<View> {
@@ -215,7 +220,7 @@ impl Names {
                 })?;
             }
         }
-        self.enter(parent, &dir, name)
+        self.enter(caller, parent, &dir, name)
     }
 
     /// Opens a name, which it makes if need be. That counts as a lookup.

@@ -44,7 +44,7 @@ impl Names {
             return or_shared(node, flags, self.open_node(node, flags));
         };
         let found = self.open_node(node, OFlags::PATH)?;
-        self.noting_loss(node, caller.acting(Some(rights), || open_found(found, flags)))
+        caller.acting(Some(rights), || open_found(found, flags))
     }
 
     pub fn open_node(&self, node: &Node, flags: OFlags) -> Result<OwnedFd> {
@@ -54,19 +54,9 @@ impl Names {
         let (parent, name) = node.place();
         let dir = self.nodes.dir_in_place(parent);
         match dir.and_then(|dir| self.nodes.open_named(&dir, &name, node, flags)) {
-            Err(error) if error.errno() == Errno::STALE => {
-                self.noting_loss(node, self.open_displaced(node, flags))
-            }
+            Err(error) if error.errno() == Errno::STALE => self.open_displaced(node, flags),
             opened => opened,
         }
-    }
-
-    /// After `ESTALE` the kernel looks the name up once more, and that file must not slip away too.
-    fn noting_loss<T>(&self, node: &Node, outcome: Result<T>) -> Result<T> {
-        if outcome.as_ref().is_err_and(|error| error.errno() == Errno::STALE) {
-            self.contested.note(node);
-        }
-        outcome
     }
 
     /// Through an open descriptor, its pin, its directory's new place, or the inode that it has moved to.

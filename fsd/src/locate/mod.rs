@@ -5,6 +5,7 @@ mod table;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -66,7 +67,28 @@ pub fn mount_info(path: &Path) -> Result<Option<MountInfo>> {
 }
 
 pub fn on_mount(path: &Path) -> Result<MountInfo> {
-    mount_info(path)?.ok_or_else(|| invalid(format!("{path:?} is not on a plaitfs mount")))
+    let info = mount_info(path)?;
+    info.ok_or_else(|| invalid(format!("{path:?} is not on a plaitfs mount")))?.leading_to(path)
+}
+
+impl MountInfo {
+    /// A rank may know the working directory by a name that another has since changed.
+    fn leading_to(self, path: &Path) -> Result<Self> {
+        let inode = |path: &Path| fs::metadata(path).map(|meta| meta.ino()).ok();
+        let leads =
+            |top: &PathBuf| inode(&top.join(&self.path)).is_some_and(|it| Some(it) == inode(path));
+        // `plait run` may have exchanged the two.
+        if path.is_absolute()
+            || self.path.is_empty()
+            || [&self.mountpoint, &self.backing].into_iter().any(leads)
+        {
+            return Ok(self);
+        }
+        Err(invalid(format!(
+            "{path:?} is no longer at {:?}; give its path from the top of the mount",
+            self.path
+        )))
+    }
 }
 
 /// The same place in the backing, for a path at which `plait run` shows a mount in the backing's stead.
@@ -104,6 +126,7 @@ pub fn backing_of(path: &Path) -> Result<MainFile> {
 /// Takes a path on a mount or in the backing. On a mount, first merges what is pending.
 pub fn main_file(path: &Path) -> Result<MainFile> {
     let Some(info) = mount_info(path)? else { return backing_of(path) };
+    let info = info.leading_to(path)?;
     if fs::metadata(path).context(|| format!("cannot find {path:?}"))?.is_file() {
         File::open(path).context(|| format!("cannot open {path:?}"))?;
     }

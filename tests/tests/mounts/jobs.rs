@@ -46,7 +46,10 @@ fn run_ends_by_saying_that_writers_overwrote_each_other() {
     let cluster = Cluster::of(1).prepare();
     let script = "exec 3<> mount0/a.dat 4<> mount0/a.dat; echo first >&3; echo second >&4";
     let outcome = run(&cluster, script).outcome();
-    assert!(outcome.status.success() && outcome.stderr.contains("pointer = \"shared\""), "{outcome:?}");
+    assert!(
+        outcome.status.success() && outcome.stderr.contains("pointer = \"shared\""),
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -195,3 +195,14 @@ fn mpi_io_writes_through_two_mounts() {
     assert_eq!(cluster[0].read("at_all"), expected);
     assert_eq!(cluster[1].bash("sort shared").succeeds(), expected);
 }
+
+#[test]
+fn a_default_acl_takes_the_place_of_the_umask() {
+    let cluster = Cluster::of(1).local_backing().start();
+    // Version 2, and then all rights for the owner and the group, and none for others.
+    let script = r#"mkdir plain shared; umask 077
+        python3 -c "import os, struct; os.setxattr('shared', 'system.posix_acl_default',
+            struct.pack('<I' + 'HHi' * 3, 2, 1, 7, -1, 4, 7, -1, 32, 0, -1))"
+        for dir in plain shared; do touch $dir/a; mkdir $dir/b; mkfifo $dir/c; stat -c %a $dir/*; done"#;
+    assert_eq!(cluster[0].bash(script).succeeds(), "600\n700\n600\n660\n770\n660\n");
+}

@@ -36,12 +36,12 @@ impl Adapter {
         request: &Request,
         parent: INodeNo,
         name: &OsStr,
-        what: Created,
+        what: impl FnOnce(&Fs) -> Created + Send + 'static,
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Ok(fs.files.steady_attr(caller, &fs.names.make(caller, parent.0, &name, &what)?))
+            Ok(fs.files.steady_attr(caller, &fs.names.make(caller, parent.0, &name, &what(fs))?))
         });
     }
 
@@ -134,12 +134,16 @@ impl Filesystem for Adapter {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         device: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, Created::Special { mode, device: device.into() }, reply);
+        let special = move |fs: &Fs| Created::Special {
+            mode: fs.names.masked(parent.0, mode, umask),
+            device: device.into(),
+        };
+        self.make(request, parent, name, special, reply);
     }
 
     fn mkdir(
@@ -148,11 +152,14 @@ impl Filesystem for Adapter {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, Created::Dir(Mode::from_raw_mode(mode)), reply);
+        let dir = move |fs: &Fs| {
+            Created::Dir(Mode::from_raw_mode(fs.names.masked(parent.0, mode, umask)))
+        };
+        self.make(request, parent, name, dir, reply);
     }
 
     fn symlink(
@@ -164,7 +171,8 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, Created::Symlink(target.into()), reply);
+        let target = target.into();
+        self.make(request, parent, name, |_| Created::Symlink(target), reply);
     }
 
     fn link(
@@ -175,7 +183,7 @@ impl Filesystem for Adapter {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, Created::Link(node.0), reply);
+        self.make(request, parent, name, move |_| Created::Link(node.0), reply);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -231,15 +239,15 @@ impl Filesystem for Adapter {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _umask: u32,
+        umask: u32,
         flags: i32,
         _drop_privileges: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, mode, direct_mmap) =
-            (name.to_owned(), Mode::from_raw_mode(mode), self.direct_mmap);
+        let (name, direct_mmap) = (name.to_owned(), self.direct_mmap);
         self.serve(request, reply, move |fs, caller| {
+            let mode = Mode::from_raw_mode(fs.names.masked(parent.0, mode, umask));
             let (attr, opened) =
                 fs.files.create(caller, parent.0, &name, mode, open_flags(flags))?;
             Ok((attr, OpenFile(opened.handle, caching(direct_mmap, opened.merging))))

@@ -123,3 +123,14 @@ fn an_error_of_the_backing_does_not_cost_a_process_its_directory() {
         }
     });
 }
+
+#[test]
+fn a_command_does_not_take_a_renamed_working_directory_for_the_one_that_has_its_name() {
+    let cluster = Cluster::of(2).start();
+    let script = r#"mkdir run; cd run; echo mine >> a.log
+        (cd "$OTHER"; mv run old; mkdir run; echo other >> run/a.log)
+        "$PLAIT" log --raw a.log || echo refused"#;
+    let mut command = cluster[0].bash(script);
+    command.env("OTHER", &cluster[1].mountpoint).env("PLAIT", plaitfs_tests::programs::plait());
+    assert!(["mine\n", "refused\n"].contains(&&*command.succeeds()));
+}

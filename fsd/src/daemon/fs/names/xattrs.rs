@@ -22,6 +22,15 @@ impl Names {
         Ok(call(&fd_path(&self.open_node(&*self.nodes.get(id)?, OFlags::PATH)?))?)
     }
 
+    /// The mode for something new in a directory. A default ACL takes the place of the `umask`.
+    pub fn masked(&self, parent: u64, mode: u32, umask: u32) -> u32 {
+        let has_acl = || {
+            let dir = self.nodes.dir(parent).ok()?;
+            fs::getxattr(fd_path(&*dir), ACLS[1], &mut [0u8; 0]).ok()
+        };
+        if mode & umask == 0 || has_acl().is_some() { mode } else { mode & !umask }
+    }
+
     /// For a call that changes nothing, a mirror stands for its original.
     pub fn shown(&self, id: u64) -> u64 {
         self.nodes.original(id).unwrap_or(id)

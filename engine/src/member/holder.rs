@@ -70,7 +70,10 @@ async fn sum_up(
     };
     // A share that cannot be built would hold up every other stream.
     if bytes > 0 && !env.journal.spills(stream, from, to).is_empty() {
-        if member.saving.is_taken() || member.state.get().benched_until > Some(env.runtime.now()) {
+        let now = env.runtime.now();
+        let hangs =
+            member.saving.is_taken() && env.runtime.overdue(now) > env.settings.deadline / 8;
+        if hangs || member.state.get().benched_until > Some(now) {
             return Ok(None);
         }
         let _alone = member.saving.acquire(1).await;

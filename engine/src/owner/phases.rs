@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures::future::{join, join_all};
+use rustix::io::Errno;
 
 use super::main_file::MainFile;
 use crate::backing::is_foreign;
 use crate::env::Env;
 use crate::epoch::{Proposed, Writers};
-use crate::format::frame::{Block, EditId, Frame, State, Work};
+use crate::format::frame::{Block, EditId, Frame, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::store::{Op, Output};
@@ -145,11 +146,9 @@ impl Durable {
         match &tip.frame.work {
             Work::None => {}
             Work::Append(blocks) | Work::AppendRanges { blocks, .. } => {
-                unwritten = write_blocks(env, (ticket, state), blocks, Some(outside)).await?
+                unwritten = write_blocks(env, (ticket, tip), blocks, Some(outside)).await?
             }
-            Work::Overwrite(block) => {
-                _ = write_blocks(env, (ticket, state), &[*block], None).await?
-            }
+            Work::Overwrite(block) => _ = write_blocks(env, (ticket, tip), &[*block], None).await?,
             Work::Truncate => {
                 let op = Op::SetLen { name: main.name(state)?, len: state.len };
                 env.stage.write(ticket, op).await?;
@@ -164,11 +163,11 @@ impl Durable {
 /// file no longer reaches the first block, they all go to `lost+found` instead, and this says so.
 async fn write_blocks(
     env: &Env,
-    (ticket, state): (Ticket, &State),
+    (ticket, tip): (Ticket, &Tip),
     blocks: &[Block],
     mut outside: Option<&mut Option<Saved>>,
 ) -> Result<bool> {
-    let main = MainFile::new(env, ticket.file);
+    let (main, state) = (MainFile::new(env, ticket.file), &tip.frame.state);
     let (name, size) = (main.name(state)?, main.stat(state).await?.size);
     let cut_short = outside.is_some() && blocks.first().is_some_and(|block| size < block.offset);
     let mut unwritten = None;
@@ -180,7 +179,7 @@ async fn write_blocks(
             if block.matches(&found) { found.clone() } else { env.stage.read(block).await? };
         if cut_short {
             let kind = ("unwritten", "was truncated from outside");
-            save(env, (state, block), kind, bytes, &mut unwritten).await?;
+            save(env, (tip, block), kind, bytes, &mut unwritten).await?;
             continue;
         }
         if let Some(outside) = &mut outside {
@@ -195,7 +194,7 @@ async fn write_blocks(
             }
             if is_foreign(&found, &bytes) {
                 let kind = ("outside", "was written to from outside");
-                save(env, (state, block), kind, without_room(found, &bytes), outside).await?;
+                save(env, (tip, block), kind, without_room(found, &bytes), outside).await?;
             }
         }
         env.stage.write(ticket, Op::write(name.clone(), block.offset, bytes)).await?;
@@ -206,7 +205,7 @@ async fn write_blocks(
 /// Adds bytes that were in a block's place, or bound for it, to the file `saved` or else to a new one.
 async fn save(
     env: &Env,
-    (state, block): (&State, &Block),
+    (tip, block): (&Tip, &Block),
     (kind, what_happened): (&str, &str),
     bytes: Bytes,
     saved: &mut Option<Saved>,
@@ -215,6 +214,11 @@ async fn save(
     if saved.as_ref().is_some_and(|saved| saved.last == last) {
         return Ok(());
     }
+    // After a later epoch, the place may rightly have other bytes, or none.
+    if env.disk.store().head(tip.file).await?.found() != Some(tip.head) {
+        return Err(Error::new(Errno::AGAIN, "another rank has taken the epoch over"));
+    }
+    let state = &tip.frame.state;
     let detail = format_args!("{:.16}.{kind}.{}.{:08x}.{:.8}", state.id, last.0, last.1, env.me);
     let (name, at) =
         saved.take().map_or((Name::lost(&state.path, detail), 0), |it| (it.name, it.len));

@@ -35,6 +35,8 @@ pub struct Stage {
     report: Report,
     log: Shared<Log>,
     shrunk: Signal,
+    /// How often the log has been made, and how many of those times its name is durable for.
+    names: Shared<(u64, u64)>,
     reservations: Shared<BTreeMap<Ticket, Reservation>>,
     /// Raised with each new reservation.
     pub reserved: Signal,
@@ -103,18 +105,40 @@ fn tickets(file: File) -> RangeInclusive<Ticket> {
 
 impl Stage {
     pub fn new(me: RankId, runtime: Runtime, disk: Operations, report: Report) -> Rc<Self> {
-        let (log, shrunk, reservations, reserved) = Default::default();
+        let (log, shrunk, reservations, reserved, names) = Default::default();
         let buffers = Semaphore::new(BUFFER_BYTES);
-        Rc::new(Self { me, runtime, disk, report, log, shrunk, reservations, reserved, buffers })
+        Rc::new(Self {
+            me,
+            runtime,
+            disk,
+            report,
+            log,
+            shrunk,
+            reservations,
+            reserved,
+            names,
+            buffers,
+        })
     }
 
     pub async fn create(&self) -> Result<()> {
         let (name, store) = (Name::stage(self.me), self.disk.store());
+        self.names.with(|(made, _)| *made += 1);
         match store.run(Op::create(name.clone(), 0, vec![0; RESERVE as usize])).await {
             Err(error) if !error.is_no_space() => Err(error),
             Err(_) if store.stat(&name).await?.found().is_none() => Ok(()),
-            _ => store.run(Op::SyncName(name)).await,
+            _ => self.sync_name().await,
         }
+    }
+
+    /// The write that made the log may have failed before it got to this, or may still be under way.
+    async fn sync_name(&self) -> Result<()> {
+        let (made, synced) = self.names.get();
+        if synced < made {
+            self.disk.run(Op::SyncName(Name::stage(self.me))).await?;
+            self.names.with(|(_, synced)| *synced = made.max(*synced));
+        }
+        Ok(())
     }
 
     /// Finds room for bytes that are bound for `offset`.
@@ -139,9 +163,10 @@ impl Stage {
         let write = |create| Op::Write { name: name.clone(), create, extents: extents() };
         // A full backing may not have let the log be made, and a purge may have taken it.
         if let Known::No(_) = store.on(&name, write(false)).await? {
+            self.names.with(|(made, _)| *made += 1);
             store.run(write(true)).await?;
-            store.run(Op::SyncName(name.clone())).await?;
         }
+        self.sync_name().await?;
         self.report.count(started, |counters, ns| {
             counters.staged_bytes += fillings.iter().map(|it| it.bytes.len() as u64).sum::<u64>();
             counters.stage_ns += ns;

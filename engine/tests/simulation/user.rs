@@ -408,6 +408,14 @@ impl Open {
             Change::Unlink => {}
         }
         world.watch();
+        // That looks away during an epoch which a crash could undo.
+        if let Change::Overwrite(offset, byte) = change {
+            world.ledger.files[self.file]
+                .shown
+                .get_mut(offset)
+                .into_iter()
+                .for_each(|it| *it = byte);
+        }
     }
 
     /// Waits until the file is not being moved to a fresh inode, and says whether it is still as it was opened.

@@ -2,6 +2,7 @@
 
 use futures::future::{join, join3};
 use plaitfs_engine::FileKey;
+use plaitfs_engine::format::layout::STAGE;
 use plaitfs_engine::protocol::Command;
 
 use super::{Writer, tell, write_and_rest};
@@ -31,6 +32,28 @@ fn a_deposed_owners_slow_write_to_its_stage_log_spoils_no_later_epoch() {
             Ok(())
         };
         let (added, done) = join(slow.add(), meanwhile).await;
+        added.and(done)
+    });
+}
+
+#[test]
+fn no_epoch_rests_on_a_stage_log_whose_name_another_has_yet_to_sync() {
+    tell(async |sim, mounts| {
+        let (first, second) =
+            (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[0], 1).await?);
+        sim.with(|world| {
+            let name = world.daemons[mounts[0].daemon].id.to_string();
+            world.server.remove((world.server.top(STAGE), &name)).unwrap();
+        });
+        let sync = || sim.trap(0, When::Before, &["sync", "stage"]);
+        let slow = sync();
+        let meanwhile = async {
+            let (slow, own) = (slow.await, sync());
+            let (added, ()) = join(second.add(), async { own.await.release(sim) }).await;
+            slow.release(sim);
+            added
+        };
+        let (added, done) = join(first.add(), meanwhile).await;
         added.and(done)
     });
 }

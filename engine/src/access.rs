@@ -31,6 +31,12 @@ pub fn size(journal: &Journal, listing: &Listing) -> (Tally, Option<Command>) {
     (tally, (!whole).then_some(Command::Measure(file, head)))
 }
 
+/// Whether a tally's length is beyond what a listing from after it may show. A crash of the backing's
+/// server can make an epoch unfinished again.
+pub fn is_ahead(tally: &Tally, listing: &Listing) -> bool {
+    tally.unmerged || listing.head().is_some_and(|head| !head.is_finished())
+}
+
 /// Nothing else writes to a file at rest, and the index can be told afterwards.
 pub fn write_is_epoch(listing: &Listing) -> bool {
     listing.is_active()

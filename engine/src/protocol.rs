@@ -20,7 +20,7 @@ use crate::editor::Editor;
 use crate::env::Env;
 use crate::error::Kind;
 use crate::format::layout::Name;
-use crate::format::listing::Listing;
+use crate::format::listing::{Head, Listing};
 use crate::journal::Journal;
 use crate::member::{Member, Opener, Router, Spiller, holder, tend};
 use crate::operations::Operations;
@@ -221,6 +221,12 @@ impl Roles {
                 if listing.is_active() || store.remove_state(file.key, head, false).await?.is_none()
                 {
                     router.ask(file, Ask::Barrier(Purpose::Edit)).await?;
+                    // If it came to rest meanwhile, no owner can tell that it has no name.
+                    let now = store.listing(file.key).await?;
+                    let rests = |head: &Head| head.id == file.id && head.owner().is_none();
+                    if let Some(head) = now.head().filter(|head| rests(head) && !now.is_active()) {
+                        store.remove_state(file.key, head, false).await?;
+                    }
                 }
             }
             Command::Settle(key) => match store.locate(key.0).await? {

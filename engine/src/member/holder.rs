@@ -70,16 +70,15 @@ async fn sum_up(
     };
     // A share that cannot be built would hold up every other stream.
     if bytes > 0 && !env.journal.spills(stream, from, to).is_empty() {
-        let now = env.runtime.now();
-        let hangs =
-            member.saving.is_taken() && env.runtime.overdue(now) > env.settings.deadline / 8;
-        if hangs || member.state.get().benched_until > Some(now) {
+        let (now, state) = (env.runtime.now(), member.state.get());
+        if env.runtime.overdue(now) > env.settings.deadline / 8 || state.benched_until > Some(now) {
             return Ok(None);
         }
         let _alone = member.saving.acquire(1).await;
-        if !spills::check(env, members, &member, from..to).await? {
+        if !spills::check(env, members, &member, from.max(state.checked_to)..to).await? {
             return Ok(Some(closed));
         }
+        member.state.with(|state| state.checked_to = to);
     }
     let run = env.journal.describe(stream, from, to, records as usize, bytes);
     let (from, more, digests) = (run.from, run.more, digest(&run.records, terms.grain));

@@ -90,7 +90,7 @@ pub async fn read(env: &Env, member: &Member, from: u64, len: u64) -> Result<Byt
         at = start + range.end;
         let bench = |_: &Error| {
             let until = env.runtime.now() + env.settings.deadline;
-            member.state.with(|state| state.benched_until = Some(until))
+            member.state.with(|state| (state.benched_until, state.checked_to) = (Some(until), 0))
         };
         pieces.push(read_spill(env, &spill.name(), range).await.inspect_err(bench)?);
     }

@@ -38,6 +38,8 @@ pub struct State {
     pub crowded: bool,
     /// A spill could not be read. Until then the stream is left out of cuts, so that others are merged.
     pub benched_until: Option<Stamp>,
+    /// The spills before this position have been found whole, and no read of one has failed since.
+    pub checked_to: u64,
 }
 
 #[derive(Default)]

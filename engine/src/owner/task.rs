@@ -19,7 +19,7 @@ use crate::format::frame::{Frame, Pin, State, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::runtime::{Semaphore, Shared, backoff};
-use crate::store::{Anchor, Known};
+use crate::store::{Anchor, Known, Op};
 use crate::wire::{Answer, Ask, Job, Purpose, Request, Terms};
 use crate::{Error, File, FileKey, Result, Stamp};
 
@@ -384,8 +384,11 @@ impl Owner<'_> {
                 let pin =
                     Pin { inode: anchor.inode, epoch: state.epoch, nonce: env.runtime.random() };
                 self.committer.untidy = true;
-                match env.disk.store().pin(&anchor, &Name::item(file.key, Item::Pin(pin))).await? {
+                let name = Name::item(file.key, Item::Pin(pin));
+                match env.disk.store().pin(&anchor, &name).await? {
                     Known::Yes(stat) => {
+                        // A crash may keep a later rename of the head, and yet lose the link.
+                        env.disk.run(Op::SyncName(name)).await?;
                         (state.pin, state.path) = (Some(pin), anchor.path);
                         stat
                     }

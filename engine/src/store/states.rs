@@ -108,6 +108,10 @@ impl<D: Disk> Store<'_, D> {
     /// Removes the listed entries, whose names no later state will use, and the directory if it is empty.
     pub async fn clear(&self, listing: &Listing) -> Result<()> {
         let dir = Name::state(listing.key);
+        // Otherwise a crash could bring the head back without its pin.
+        if let Some(pin) = listing.pin().map(|pin| dir.join(Item::Pin(pin))) {
+            self.on(&pin, Op::SyncName(pin.clone())).await?;
+        }
         let items = listing.items.iter().map(|item| dir.join(item));
         for name in items.chain(listing.leftovers.iter().map(|name| dir.join(name))) {
             self.unlink(&name).await?;

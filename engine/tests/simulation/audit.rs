@@ -1,6 +1,7 @@
 //! The checks that are made once every rank has stopped.
 
 use plaitfs_engine::format::envelope::Enveloped;
+use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::index::Entry;
 use plaitfs_engine::format::layout::{LOST, Name, PEERS, SPILLS, STAGE, TEMP};
 use plaitfs_engine::format::listing::{Item, Phase};
@@ -74,6 +75,7 @@ impl World {
         let index = listing.head().map(|head| Name::item(listing.key, Item::Head(head)));
         let index = index.map(|name| &self.server.inodes[self.server.find(&name).unwrap()].bytes);
         let (mut rest, mut indexed) = (index.map_or(&[][..], |bytes| bytes), Vec::new());
+        let mut birth = Birth::Unknown;
         while !rest.is_empty() {
             match Entry::decode(rest).expect("the index is damaged") {
                 Entry::Batch(batch) => {
@@ -98,9 +100,14 @@ impl World {
                     }
                 }
                 Entry::Truncate { len } => indexed.retain(|entry| entry.offset < len as usize),
-                Entry::Overwrite { .. } | Entry::Snapshot(_) => {}
+                Entry::Snapshot(state) => birth = state.birth,
+                Entry::Overwrite { .. } => {}
             }
             rest = &rest[Entry::encoded_len(rest).unwrap()..];
+        }
+        // A rank that dies as it removes a file leaves its state, which readers tell from a later file's.
+        if birth.contradicts(self.server.stat(inode).birth) {
+            indexed.clear();
         }
         let places: Vec<_> = indexed.iter().map(|entry| (entry.offset, entry.number)).collect();
         assert_eq!(places, file.records, "the index does not match {}", file.path);

@@ -293,7 +293,12 @@ impl Ledger {
     }
 
     pub fn is_in_lost_and_found(&self, record: &Record, server: &Server) -> bool {
-        let files = server.inodes[server.top(LOST)].entries.values();
+        self.is_in_lost(record, server, |_| true)
+    }
+
+    fn is_in_lost(&self, record: &Record, server: &Server, chosen: impl Fn(&str) -> bool) -> bool {
+        let entries = server.inodes[server.top(LOST)].entries.iter();
+        let files = entries.filter(|(name, _)| chosen(name)).map(|(_, file)| file);
         let mut lines =
             files.flat_map(|file| server.inodes[*file].bytes.split_inclusive(|b| *b == b'\n'));
         lines.any(|line| line == record.bytes)
@@ -335,7 +340,10 @@ impl Ledger {
         let set_aside = whole
             && record.shown.is_none()
             && !self.files[record.file].tampered
-            && self.is_in_lost_and_found(record, server);
+            // A removed file may go on there as a whole, and then has all of its records.
+            && self.is_in_lost(record, server, |name| {
+                !(self.files[record.file].is_removed() && name.contains(".moved."))
+            });
         assert!(!set_aside, "a sync succeeded for record {number}, which was set aside");
     }
 

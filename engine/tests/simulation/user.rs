@@ -320,7 +320,8 @@ impl Open {
         let world = &mut *sim.world();
         let merged = world.server.visible(self.inode).len();
         world.reached.extend(tally.unmerged.then_some("a size counts unmerged records"));
-        let size = if tally.unmerged { merged.max(tally.len as usize) } else { merged };
+        let ahead = access::is_ahead(&tally, &world.server.look(self.inode));
+        let size = if ahead { merged.max(tally.len as usize) } else { merged };
         // It may have moved to a fresh inode, which the daemon would follow.
         if !world.server.look(self.inode).has_moved_from(self.anchor.inode) {
             let in_reach = world.scenario.climate == Climate::Calm;

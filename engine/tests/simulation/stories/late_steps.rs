@@ -54,7 +54,7 @@ fn no_epoch_rests_on_a_stage_log_whose_name_another_has_yet_to_sync() {
             added
         };
         let (added, done) = join(first.add(), meanwhile).await;
-        added.and(done)
+        added.and(done).map(drop)
     });
 }
 

@@ -5,6 +5,7 @@ mod deleted_index;
 mod edits;
 mod late_steps;
 mod outsiders;
+mod relays;
 mod sick;
 
 use futures::future::join_all;

@@ -10,7 +10,7 @@ use plaitfs_config::Size;
 use plaitfs_engine::backing::read_into;
 use plaitfs_engine::journal::Tally;
 use plaitfs_engine::protocol::{Ask, Command, Outcome};
-use plaitfs_engine::{Date, Result, Stamp};
+use plaitfs_engine::{Date, Result, Stamp, access};
 use rustix::fs::{self, AtFlags, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
@@ -96,6 +96,7 @@ impl Files {
         let again =
             (outdated && !tally.unmerged).then(|| self.names.stat(view.node.id)).transpose()?;
         let view = again.as_ref().unwrap_or(view);
+        tally.unmerged = access::is_ahead(&tally, &view.listing);
         let held = if view.listing.is_active() { self.appends.held_len(caller, view) } else { 0 };
         if held > 0 {
             let (len, own) =

@@ -74,7 +74,9 @@ impl Journal {
     /// Call it before the chosen sources' bytes are sealed. Whoever has read the file meanwhile has not seen them.
     pub fn date_held(&self, id: StreamId, chosen: impl Fn(Source) -> bool) {
         let mut inner = self.drained();
-        if let Some(stream) = inner.stream(id).filter(|it| it.drafts.keys().any(|of| chosen(*of))) {
+        // What only waits for its call to return is as good as seen.
+        let is_held = |(of, draft): (&Source, &Draft)| chosen(*of) && draft.len > draft.ready.1;
+        if let Some(stream) = inner.stream(id).filter(|it| it.drafts.iter().any(is_held)) {
             stream.date = stream.date.max(Some(self.calendar.now()));
         }
     }

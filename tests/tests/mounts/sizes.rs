@@ -167,6 +167,17 @@ fn a_time_that_is_set_stays_though_a_record_was_unfinished() {
 }
 
 #[test]
+fn a_close_does_not_date_a_write_that_might_have_had_more_pieces() {
+    let cluster = Cluster::of(1).start();
+    let mut file = cluster[0].open_append("data");
+    file.write_all(&[1; 1000]).unwrap();
+    let written = SystemTime::now();
+    std::thread::sleep(Duration::from_millis(30));
+    drop(file);
+    assert!(modified(&cluster[0], "data") <= written);
+}
+
+#[test]
 fn held_bytes_are_newer_than_a_copy_that_lacks_them() {
     let cluster = Cluster::of(2).start();
     let mut file = cluster[0].open_append("a.log");

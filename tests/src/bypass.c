@@ -1,5 +1,6 @@
 /* bypass SCENE FILE: appends to FILE in one of the ways that the preloaded library must get right.
- * A line is its writer, its number among that writer's, and as many dots as it says. */
+ * A line is its writer, its number among that writer's, and as many dots as it says.
+ * Lines go through stdio if $CALLS says so, and otherwise through write and writev. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <errno.h>
@@ -16,10 +17,11 @@
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <wchar.h>
 
 enum { PAGE = 4096, LONGEST = 6000, WARM = 20, MANY = 5000 };
 static char **arguments, *pages;
-static int fd, next[8];
+static int fd, next[8], by_stdio;
 
 static int compose(char *line, int writer, int number) {
     int dots = number % 97 == 0 ? number % 5000 : number % 60;
@@ -29,14 +31,32 @@ static int compose(char *line, int writer, int number) {
     return len + dots + 1;
 }
 
-/* Every third line goes by writev. */
+/* Each writer has a stream of its own for each descriptor. Writer 0's passes its bytes straight on. */
+static FILE *stream_of(int to, int writer) {
+    static FILE *streams[8][16];
+    static char buffers[8][16][2 * PAGE];
+    FILE **stream = &streams[writer][to];
+    if (!*stream) setvbuf(*stream = fdopen(to, "a"), buffers[writer][to], writer ? _IOFBF : _IONBF, 2 * PAGE);
+    return *stream;
+}
+
+/* Says whether the line was taken. A stream must flag exactly the failures. */
+static int send(int to, int writer, char *line, int len) {
+    if (!by_stdio) return write(to, line, len) == len;
+    FILE *stream = stream_of(to, writer);
+    int taken = fwrite(line, 1, len, stream) == len && fflush(stream) == 0;
+    assert(taken == !ferror(stream));
+    return taken;
+}
+
+/* Without stdio, every third line goes by writev. */
 static void put(int to, int writer, int count) {
     while (count--) {
         char line[LONGEST];
         int len = compose(line, writer, next[writer]);
         struct iovec parts[] = {{line, 3}, {NULL, 0}, {line + 3, len - 3}};
         errno = EDOM;
-        assert((next[writer]++ % 3 ? write(to, line, len) : writev(to, parts, 3)) == len);
+        assert(next[writer]++ % 3 || by_stdio ? send(to, writer, line, len) : writev(to, parts, 3) == len);
         assert(errno == EDOM);
     }
 }
@@ -66,6 +86,7 @@ static void tick(int signal) {
 }
 
 static void signals(void) {
+    put(fd, 1, 1);
     signal(SIGALRM, tick);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, NULL);
     put(fd, 0, 40 * MANY);
@@ -121,7 +142,7 @@ static void mixed(void) {
 }
 
 static void *endless(void *unused) {
-    for (int to = append_to("endless");;) assert(write(to, "", 1) == 1);
+    for (int to = append_to("endless");;) assert(send(to, 2, "", 1));
 }
 
 /* Only writer 0 is meant for FILE. */
@@ -154,6 +175,30 @@ static void descriptors(void) {
     assert(ioctl(open(arguments[2], O_RDONLY), _IOWR(0xb9, 1, request), request) == -1 && errno == EPERM);
 }
 
+/* A stream that was opened to append asks the kernel where it is. One that was not counts for itself. */
+static void offsets(void) {
+    FILE *streams[] = {fopen(arguments[2], "a"), fdopen(fd, "w")};
+    char line[LONGEST];
+    long end = 0;
+    for (int i = 0; i < 2; i++) {
+        assert(setvbuf(streams[i], NULL, _IONBF, 0) == 0 && fseek(streams[i], end, SEEK_SET) == 0);
+        for (int count = 1; count <= 5 * WARM; count++) {
+            end += fwrite(line, 1, compose(line, 0, next[0]++), streams[i]);
+            if (count % WARM == 0) assert(ftell(streams[i]) == end && !ferror(streams[i]));
+        }
+    }
+}
+
+/* The last line is left for exit to flush. */
+static void wide(void) {
+    FILE *stream = fdopen(fd, "a");
+    char line[LONGEST];
+    for (int number = 0; number < MANY; number++) {
+        line[compose(line, 0, number)] = 0;
+        assert(fflush(stream) == 0 && fwprintf(stream, L"%s", line) > 0);
+    }
+}
+
 static void stall(int signal) {
     raise(SIGSTOP);
     mprotect(pages, 2 * PAGE, PROT_READ);
@@ -166,14 +211,14 @@ static void halt(void) {
     int len = compose(pages + PAGE - 10, 0, WARM);
     mprotect(pages + PAGE, PAGE, PROT_NONE);
     signal(SIGSEGV, stall);
-    exit(write(fd, pages + PAGE - 10, len) == len ? 0 : errno);
+    exit(send(fd, 0, pages + PAGE - 10, len) ? 0 : errno);
 }
 
 /* Writes until it fails, and prints the errno and how many lines were taken. */
 static void flood(void) {
     char line[LONGEST];
     int count = 0;
-    while (write(fd, line, compose(line, 0, count)) > 0)
+    while (send(fd, 0, line, compose(line, 0, count)))
         if (++count % 2000 == 0) usleep(5000);
     printf("%d %d\n", errno, count);
 }
@@ -201,9 +246,11 @@ static void scribble(void) {
 
 int main(int count, char **given) {
     arguments = given;
+    by_stdio = getenv("CALLS") && !strcmp(getenv("CALLS"), "stdio");
     assert((fd = append_to(arguments[2])) >= 0);
 #define SCENE(name) if (!strcmp(arguments[1], #name)) return name(), 0
     SCENE(threads); SCENE(signals); SCENE(turns); SCENE(family); SCENE(heir); SCENE(mixed);
-    SCENE(descriptors); SCENE(halt); SCENE(flood); SCENE(plenty); SCENE(scribble);
+    SCENE(descriptors); SCENE(halt); SCENE(flood); SCENE(plenty); SCENE(scribble); SCENE(offsets);
+    SCENE(wide);
     return 2;
 }

@@ -5,6 +5,9 @@ use std::process::Command;
 
 use crate::{Cluster, Run, patience, programs};
 
+/// The ways in which a [`scene`] can write its lines. `CALLS` in its environment chooses one.
+pub const CALLS: [&str; 2] = ["write", "stdio"];
+
 /// `plait exec -- PROGRAM`, which ends with the cluster.
 pub fn command(cluster: &Cluster, program: impl AsRef<OsStr>) -> Command {
     let mut command = cluster.command(programs::plait());

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use plaitfs_tests::bypass::{self, count_lines, scene};
+use plaitfs_tests::bypass::{self, CALLS, count_lines, scene};
 use plaitfs_tests::{Cluster, Run, wait_until};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
@@ -14,8 +14,8 @@ use crate::backing;
 /// The lines that the scene `halt` writes before the one in which it stops.
 const BEFORE_HALT: usize = 20;
 
-fn halted(cluster: &Cluster, file: &str) -> Child {
-    let child = scene(cluster, "halt", file).spawn().unwrap();
+fn halted(cluster: &Cluster, file: &str, calls: &str) -> Child {
+    let child = scene(cluster, "halt", file).env("CALLS", calls).spawn().unwrap();
     let status = format!("/proc/{}/status", child.id());
     wait_until("the writer has stopped", || {
         fs::read_to_string(&status).unwrap().contains("State:\tT")
@@ -40,10 +40,10 @@ fn the_kill_tests_pass_with_the_bypass() {
 #[test]
 fn a_writer_that_is_stopped_or_killed_in_a_record_holds_up_nobody() {
     let cluster = Cluster::of(2).start();
-    for (file, signal, lines) in
-        [("a.log", Signal::KILL, BEFORE_HALT), ("b.log", Signal::CONT, BEFORE_HALT + 1)]
-    {
-        let writer = halted(&cluster, file);
+    let ends = [(Signal::KILL, BEFORE_HALT), (Signal::CONT, BEFORE_HALT + 1)];
+    for ((signal, lines), calls) in ends.into_iter().flat_map(|end| CALLS.map(|it| (end, it))) {
+        let file = &format!("{calls}-{lines}.log");
+        let writer = halted(&cluster, file, calls);
         cluster[0].append(file, "1 0 0 \n");
         cluster[0].sync();
         assert_eq!(main_lines(&cluster, file), [BEFORE_HALT, 1]);
@@ -54,24 +54,27 @@ fn a_writer_that_is_stopped_or_killed_in_a_record_holds_up_nobody() {
 
 #[test]
 fn a_record_that_was_begun_before_a_recovery_is_not_acknowledged_after_it() {
-    let cluster = Cluster::of(1).start();
-    let writer = halted(&cluster, "a.log");
-    cluster[0].kill();
-    backing::recover(&cluster, 0).succeeds();
-    assert_eq!(end(writer, Signal::CONT), Some(Errno::NOTCONN.raw_os_error()));
-    assert_eq!(main_lines(&cluster, "a.log"), [BEFORE_HALT]);
+    for calls in CALLS {
+        let cluster = Cluster::of(1).start();
+        let writer = halted(&cluster, "a.log", calls);
+        cluster[0].kill();
+        backing::recover(&cluster, 0).succeeds();
+        assert_eq!(end(writer, Signal::CONT), Some(Errno::NOTCONN.raw_os_error()));
+        assert_eq!(main_lines(&cluster, "a.log"), [BEFORE_HALT]);
+    }
 }
 
 #[test]
 fn a_daemon_that_is_killed_at_full_speed_loses_and_repeats_nothing() {
     let (cluster, mut random) = (Cluster::of(1).prepare(), fastrand::Rng::with_seed(1));
-    for round in 0..6 {
+    for round in 0..12 {
         let file = format!("{round}.{}", ["log", "bin", "gz"][round % 3]);
         cluster[0].start();
-        let writer = scene(&cluster, "flood", &file).stdout(Stdio::piped()).spawn().unwrap();
+        let mut flood = scene(&cluster, "flood", &file);
+        let writer = flood.env("CALLS", CALLS[round / 6]).stdout(Stdio::piped()).spawn().unwrap();
         wait_until("the bypass is taken", || cluster[0].status().counters.bypassed_records > 0);
         std::thread::sleep(Duration::from_millis(random.u64(..100)));
-        if round >= 3 {
+        if round % 6 >= 3 {
             // So that the lane is left with much in it.
             cluster[0].suspend();
             std::thread::sleep(Duration::from_millis(20));
@@ -97,8 +100,10 @@ fn a_daemon_that_is_killed_at_full_speed_loses_and_repeats_nothing() {
 #[test]
 fn writers_wait_for_a_small_journal_and_are_not_harmed_by_a_scribbler() {
     let cluster = Cluster::of(1).config("journal.max_size = '8MiB'").start();
-    let start = |writer: &str| scene(&cluster, "plenty", "a.log").arg(writer).spawn().unwrap();
-    let writers = ["0", "1"].map(start);
+    let writers = [0, 1].map(|writer| {
+        let mut plenty = scene(&cluster, "plenty", "a.log");
+        plenty.env("CALLS", CALLS[writer]).arg(writer.to_string()).spawn().unwrap()
+    });
     scene(&cluster, "scribble", "junk.log").succeeds();
     assert!(writers.into_iter().all(|mut writer| writer.wait().unwrap().success()));
     assert!(cluster[0].status().counters.bypassed_records > 10_000);

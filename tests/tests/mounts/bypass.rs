@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use plaitfs_tests::bypass::{self, count_lines, scene};
+use plaitfs_tests::bypass::{self, CALLS, count_lines, scene};
 use plaitfs_tests::{Cluster, Run, programs, wait_until};
 
 const MANY: usize = 5000;
@@ -12,13 +12,13 @@ fn bypassed(cluster: &Cluster) -> usize {
     cluster[0].status().counters.bypassed_records as usize
 }
 
-/// Requires these counts of lines under each rule, of which over a third bypassed the kernel.
+/// Requires these counts of lines under each rule and by each call, of which over a third bypassed the kernel.
 #[track_caller]
 fn assert_scene(name: &str, files: &[&str], counts: &[usize]) {
     let cluster = Cluster::of(2).start();
-    for file in files {
-        let before = bypassed(&cluster);
-        scene(&cluster, name, file).succeeds();
+    for (file, calls) in files.iter().flat_map(|file| CALLS.map(|calls| (file, calls))) {
+        let (before, file) = (bypassed(&cluster), &format!("{calls}-{file}"));
+        scene(&cluster, name, file).env("CALLS", calls).succeeds();
         assert_eq!(count_lines(&cluster[1].read(file)), counts, "{file}");
         let taken = bypassed(&cluster) - before;
         assert!(taken * 3 > counts.iter().sum(), "only {taken} records of {file} took the bypass");
@@ -51,29 +51,98 @@ fn stdio_and_write_share_their_order_and_their_partial_line() {
 }
 
 #[test]
-fn the_task_is_that_of_the_process_that_wrote_through_an_inherited_descriptor() {
+fn a_stream_knows_its_offset() {
+    assert_scene("offsets", &["a.log"], &[200]);
+}
+
+#[test]
+fn a_stream_of_wide_characters_takes_the_bypass() {
+    assert_scene("wide", &["a.log"], &[MANY]);
+}
+
+#[test]
+fn cout_echo_and_awk_take_the_bypass() {
     let cluster = Cluster::of(1).start();
-    scene(&cluster, "family", "a.log").env("SLURM_PROCID", "0").succeeds();
-    assert_eq!(count_lines(&cluster[0].read("a.log")), [MANY; 3]);
-    assert!(bypassed(&cluster) > 3 * MANY - 100);
-    for task in 0..3 {
-        let mut log = cluster.command(programs::plait());
-        log.args(["log", "--raw", "--task", &task.to_string()]).arg(cluster[0].path("a.log"));
-        assert_eq!(count_lines(&log.succeeds())[task..], [MANY]);
+    let program = "#include <iostream>
+        int main() { for (int n = 1; n <= 1000; n++) std::cout << n << std::endl; }";
+    fs::write(cluster.root().join("cout.cc"), program).unwrap();
+    cluster.command("c++").args(["-o", "cout", "cout.cc"]).succeeds();
+    let wanted: String = (1..=1000).map(|number| format!("{number}\n")).collect();
+    let scripts = [
+        "./cout",
+        "for n in {1..1000}; do echo $n; done",
+        "awk 'BEGIN { for (n = 1; n <= 1000; n++) { print n; fflush() } }'",
+    ];
+    for (number, script) in scripts.into_iter().enumerate() {
+        let before = bypassed(&cluster);
+        let script = format!("{script} >> mount0/{number}.log");
+        bypass::command(&cluster, "bash").args(["-c", &script]).succeeds();
+        assert_eq!(cluster[0].read(format!("{number}.log")), wanted, "{script}");
+        assert!(bypassed(&cluster) - before > 900, "{script}");
     }
-    wait_until("the lanes of the ended processes are gone", || {
-        cluster[0].status().journal.lanes == 0
-    });
+}
+
+#[test]
+fn stdio_goes_through_the_kernel_in_an_unfamiliar_libc() {
+    let cluster = Cluster::of(1).start();
+    let strangers = [
+        r#"const char *gnu_get_libc_version(void) { return "2.99"; }"#,
+        "extern char _IO_file_jumps[];
+        long _IO_file_write(void *, void *, long);
+        static long other(void *stream, void *bytes, long len) { return _IO_file_write(stream, bytes, len); }
+        __attribute__((constructor)) static void change_the_table(void) {
+            void **slot = (void **)_IO_file_jumps + 15;
+            mprotect((unsigned long)slot & -getpagesize(), (unsigned long)getpagesize(), 3);
+            *slot = other;
+        }",
+    ];
+    for (number, source) in strangers.into_iter().enumerate() {
+        let library = cluster.root().join(format!("{number}.so"));
+        fs::write(library.with_extension("c"), source).unwrap();
+        let mut compile = cluster.command("cc");
+        compile.args(["-std=gnu89", "-w", "-shared", "-fPIC", "-o"]).arg(&library);
+        compile.arg(library.with_extension("c")).succeeds();
+        // The last in the list starts first.
+        let ours = bypass::command(&cluster, "printenv").arg("LD_PRELOAD").succeeds();
+        let list = format!("{}:{}", ours.trim(), library.display());
+        for calls in CALLS {
+            let (before, file) = (bypassed(&cluster), format!("{number}-{calls}.log"));
+            let mut command = scene(&cluster, "turns", &file);
+            command.env("CALLS", calls).env("LD_PRELOAD", &list).succeeds();
+            assert_eq!(count_lines(&cluster[0].read(&file)), [MANY]);
+            assert_eq!(bypassed(&cluster) > before, calls == "write", "{file}");
+        }
+    }
+}
+
+#[test]
+fn the_task_is_that_of_the_process_that_wrote_through_an_inherited_descriptor() {
+    for calls in CALLS {
+        let cluster = Cluster::of(1).start();
+        scene(&cluster, "family", "a.log").env("CALLS", calls).env("SLURM_PROCID", "0").succeeds();
+        assert_eq!(count_lines(&cluster[0].read("a.log")), [MANY; 3]);
+        assert!(bypassed(&cluster) > 3 * MANY - 100);
+        for task in 0..3 {
+            let mut log = cluster.command(programs::plait());
+            log.args(["log", "--raw", "--task", &task.to_string()]).arg(cluster[0].path("a.log"));
+            assert_eq!(count_lines(&log.succeeds())[task..], [MANY]);
+        }
+        wait_until("the lanes of the ended processes are gone", || {
+            cluster[0].status().journal.lanes == 0
+        });
+    }
 }
 
 #[test]
 fn a_descriptor_can_be_replaced_closed_sought_and_changed() {
-    let cluster = Cluster::of(1).start();
-    scene(&cluster, "descriptors", "a.log").succeeds();
-    assert_eq!(count_lines(&cluster[0].read("a.log")), [40]);
-    assert_eq!(count_lines(&cluster[0].read("other")), [0, 20]);
-    assert_eq!(cluster[0].read("flags"), format!("ac{}b", "a".repeat(18)));
-    assert!(bypassed(&cluster) >= 5 * 12);
+    for calls in CALLS {
+        let cluster = Cluster::of(1).start();
+        scene(&cluster, "descriptors", "a.log").env("CALLS", calls).succeeds();
+        assert_eq!(count_lines(&cluster[0].read("a.log")), [40]);
+        assert_eq!(count_lines(&cluster[0].read("other")), [0, 20]);
+        assert_eq!(cluster[0].read("flags"), format!("ac{}b", "a".repeat(18)));
+        assert!(bypassed(&cluster) >= 5 * 12);
+    }
 }
 
 #[test]

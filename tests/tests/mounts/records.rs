@@ -113,13 +113,14 @@ fn buffers_of_text_tear_no_line_under_any_name_unless_a_rule_says_writes() {
 #[test]
 fn a_command_ends_the_line_that_its_script_began() {
     let cluster = Cluster::of(1).start();
-    let script = r#"for i in 1 2; do printf "run $i: "; /bin/echo ok; done
+    let script = r#"for i in $(seq 20); do printf "run $i: "; /bin/echo ok; done
         printf 'a '; env printf 'b '; echo c
         printf 'piped: '; echo deep | (cat; true) | cat"#;
     for shell in ["bash", "dash"] {
         let mut command = cluster[0].bash(&format!("{shell} -c \"$SCRIPT\" >> {shell}.out"));
         command.env("SCRIPT", script).succeeds();
-        let wanted = "run 1: ok\nrun 2: ok\na b c\npiped: deep\n";
+        let runs: String = (1..=20).map(|number| format!("run {number}: ok\n")).collect();
+        let wanted = runs + "a b c\npiped: deep\n";
         assert_eq!(cluster[0].read(format!("{shell}.out")), wanted);
     }
 }

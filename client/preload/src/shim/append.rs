@@ -144,8 +144,14 @@ fn candidate(fd: c_int) -> Option<u32> {
     (suits && descriptors::prepare_to_attach(fd)).then_some(stat.device_minor)
 }
 
+pub fn before_seek(fd: c_int, whence: c_int) {
+    if descriptors::take_moved(fd) && whence == sys::SEEK_CUR {
+        catch_up(fd);
+    }
+}
+
 /// Moves the kernel's offset to where the appends would have left it.
-pub fn catch_up(fd: c_int) {
+fn catch_up(fd: c_int) {
     // SAFETY: it takes plain numbers.
     sys::unnoticed(|| unsafe { real::lseek::get()(fd, 0, sys::SEEK_END) });
 }

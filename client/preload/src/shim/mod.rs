@@ -6,10 +6,12 @@
 mod append;
 mod descriptors;
 mod lanes;
+mod stdio;
 mod sys;
 
 use core::ffi::{c_char, c_int, c_long, c_uint, c_void};
 
+use self::stdio::Stream;
 use self::sys::IoVec;
 
 /// Declares the functions that come next in the search order, each in a module of its name.
@@ -47,6 +49,7 @@ macro_rules! real {
     };
 }
 
+#[allow(non_snake_case)]
 mod real {
     real! {
         write: unsafe extern "C" fn(c_int, *const u8, usize) -> isize;
@@ -60,6 +63,8 @@ mod real {
         fcntl: unsafe extern "C" fn(c_int, c_int, ...) -> c_int;
         lseek: unsafe extern "C" fn(c_int, c_long, c_int) -> c_long;
         syscall: unsafe extern "C" fn(c_long, ...) -> c_long;
+        _IO_file_write: unsafe extern "C" fn(*mut Stream, *const u8, isize) -> isize;
+        _IO_file_seek: unsafe extern "C" fn(*mut Stream, c_long, c_int) -> c_long;
         dlerror: unsafe extern "C" fn() -> *mut c_char;
     }
 }
@@ -69,6 +74,7 @@ static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn start() {
         sys::unnoticed(|| {
             real::find_all();
+            stdio::start();
             // SAFETY: it takes nothing. An older libc lacks some of the names, which is not the program's error.
             unsafe { real::dlerror::get()() };
             descriptors::start();
@@ -165,9 +171,7 @@ export! {
     }
 
     fn lseek(fd: c_int, offset: c_long, whence: c_int) -> c_long {
-        if descriptors::take_moved(fd) && whence == sys::SEEK_CUR {
-            append::catch_up(fd);
-        }
+        append::before_seek(fd, whence);
         real::lseek::get()(fd, offset, whence)
     }
 

@@ -32,8 +32,12 @@ constants! {
     O_APPEND: c_int = 0o2000;
     O_DSYNC: c_int = 0o10_000;
     O_WRONLY: c_int = 1;
+    PF_R: u32 = 4;
+    PF_W: u32 = 2;
     PROT_READ: c_int = 1;
     PROT_WRITE: c_int = 2;
+    PT_GNU_RELRO: u32 = 0x6474_e552;
+    PT_LOAD: u32 = 1;
     RLIMIT_FSIZE: c_int = 1;
     SEEK_CUR: c_int = 1;
     SEEK_END: c_int = 2;
@@ -97,16 +101,43 @@ pub struct Statx {
     rest: [u64; 14],
 }
 
+/// The start of `dl_phdr_info`.
+#[repr(C)]
+pub struct LoadedObject {
+    pub base: usize,
+    name: *const c_char,
+    pub segments: *const Segment,
+    pub count: u16,
+}
+
+/// An ELF program header.
+#[repr(C)]
+pub struct Segment {
+    pub kind: u32,
+    pub flags: u32,
+    offset: usize,
+    pub address: usize,
+    before_len: [usize; 2],
+    pub len: usize,
+    alignment: usize,
+}
+
 #[cfg_attr(preloaded, link(name = "dl"), link(name = "pthread"), link(name = "c"))]
 unsafe extern "C" {
     pub safe fn __errno_location() -> *mut c_int;
     pub safe fn abort() -> !;
     pub fn bind(socket: c_int, address: &SocketAddress, len: u32) -> c_int;
     pub safe fn clock_gettime(clock: c_int, time: &mut [c_long; 2]) -> c_int;
+    pub safe fn dl_iterate_phdr(
+        each: extern "C" fn(&LoadedObject, usize, usize) -> c_int,
+        argument: usize,
+    ) -> c_int;
     pub fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
     pub fn fileno(stream: *mut c_void) -> c_int;
+    pub safe fn getpagesize() -> c_int;
     pub safe fn getpid() -> c_int;
     pub safe fn getrlimit(resource: c_int, limits: &mut [c_ulong; 2]) -> c_int;
+    pub safe fn gnu_get_libc_version() -> *const c_char;
     pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
     pub fn madvise(at: *mut u8, len: usize, advice: c_int) -> c_int;
     pub fn mmap(
@@ -117,6 +148,7 @@ unsafe extern "C" {
         fd: c_int,
         from: c_long,
     ) -> *mut u8;
+    pub fn mprotect(at: *mut u8, len: usize, how: c_int) -> c_int;
     pub fn munmap(at: *mut u8, len: usize) -> c_int;
     pub safe fn pthread_atfork(
         before: Option<extern "C" fn()>,
@@ -159,6 +191,10 @@ fn structures_are_those_of_libc() {
     assert_eq!(size_of::<Statx>(), size_of::<libc::statx>());
     assert_eq!(offset_of!(Statx, mode), offset_of!(libc::statx, stx_mode));
     assert_eq!(offset_of!(Statx, device_major), offset_of!(libc::statx, stx_dev_major));
+    assert_eq!(offset_of!(LoadedObject, count), offset_of!(libc::dl_phdr_info, dlpi_phnum));
+    assert_eq!(size_of::<Segment>(), size_of::<libc::Elf64_Phdr>());
+    assert_eq!(offset_of!(Segment, address), offset_of!(libc::Elf64_Phdr, p_vaddr));
+    assert_eq!(offset_of!(Segment, len), offset_of!(libc::Elf64_Phdr, p_memsz));
     assert_eq!(size_of::<MessageHeader>(), size_of::<libc::msghdr>());
     assert_eq!(offset_of!(MessageHeader, control), offset_of!(libc::msghdr, msg_control));
     assert_eq!(offset_of!(Rights, descriptors), size_of::<libc::cmsghdr>());

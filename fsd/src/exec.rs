@@ -22,11 +22,16 @@ const SPECIAL: &[u8] = b" :$";
 
 /// Replaces this process with the command.
 pub fn exec(command: &[OsString]) -> Result<ExitCode> {
-    let preload = preloading(std::env::var_os("LD_PRELOAD").unwrap_or_default(), &install()?);
-    let error = Command::new(&command[0]).args(&command[1..]).env("LD_PRELOAD", preload).exec();
+    let error = Command::new(&command[0]).args(&command[1..]).envs([bypass()?]).exec();
     Err(error)
         .context(|| format!("cannot run {:?}", command[0]))
         .or_else(|error| Ok(cli::cannot_run(error)))
+}
+
+/// Installs the library, and gives the environment variable that preloads it.
+pub fn bypass() -> Result<(&'static str, OsString)> {
+    let name = "LD_PRELOAD";
+    Ok((name, preloading(std::env::var_os(name).unwrap_or_default(), &install()?)))
 }
 
 /// The library comes last, so that tools that watch `write` still see it.

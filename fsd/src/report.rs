@@ -55,8 +55,9 @@ pub struct JournalReport {
 pub struct Counters {
     pub appended_records: u64,
     pub appended_bytes: u64,
-    /// Those of the appended records that bypassed the kernel.
+    /// Those of the appended records and bytes that bypassed the kernel.
     pub bypassed_records: u64,
+    pub bypassed_bytes: u64,
     /// Time that appends spent in the daemon, waits for room included.
     pub journal_ns: u64,
     #[serde(flatten)]

@@ -41,6 +41,7 @@ fn describe_rank(report: &RankReport) -> String {
     let Counters { appended_records: writes, bypassed_records: bypassed, merge, .. } = counters;
     let (used, room) = (size(journal.used_bytes), size(journal.max_bytes));
     let (appended, written) = (size(counters.appended_bytes), size(merge.aggregated_bytes));
+    let share = (bypassed * 100).checked_div(*writes).unwrap_or(0);
     let sick = report.sickness.as_ref().map(|symptom| format!("SICK: {symptom}"));
     let incidents: Vec<_> =
         report.incidents.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
@@ -48,7 +49,14 @@ fn describe_rank(report: &RankReport) -> String {
         ("rank", format!("{} on {}, process {}", report.rank, report.host, report.pid)),
         ("mount", format!("{} at {}", report.backing.display(), report.mountpoint.display())),
         ("journal", format!("{used} of {room} in {}", journal.dir.display())),
-        ("appended", format!("{appended} in {writes} writes, {bypassed} by the bypass")),
+        ("appended", format!("{appended} in {writes} writes")),
+        (
+            "bypassed",
+            format!(
+                "{} in {bypassed} writes, {share}% of the writes",
+                size(counters.bypassed_bytes)
+            ),
+        ),
         ("backlog", format!("{} in {} files", size(report.backlog_bytes), report.files)),
         ("merge delay", time(merge.merge_delay_ns)),
         ("aggregated", format!("{written}; {} epochs decided", merge.epochs)),

@@ -65,6 +65,7 @@ pub struct Usage {
     pub appended_bytes: u64,
     /// Those of the appended records that came through lanes, and the lanes that there are now.
     pub bypassed_records: u64,
+    pub bypassed_bytes: u64,
     pub lanes: usize,
 }
 
@@ -246,7 +247,8 @@ impl Journal {
             streams: inner.streams.len(),
             appended_records: inner.appended.0,
             appended_bytes: inner.appended.1,
-            bypassed_records: inner.lanes.drained_records,
+            bypassed_records: inner.lanes.bypassed.0,
+            bypassed_bytes: inner.lanes.bypassed.1,
             lanes: inner.lanes.count(),
         }
     }

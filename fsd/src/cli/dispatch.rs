@@ -19,7 +19,9 @@ pub fn main() -> ExitCode {
         Command::Ordered(ordered) => return ordered.run(),
         Command::Take(take) => return exit(take.run(), 2),
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
-        Command::Run { mount, command } => return exit(run::run(&mount, &command), run::FAILED),
+        Command::Run { mount, bypass, command } => {
+            return exit(run::run(&mount, bypass, &command), run::FAILED);
+        }
         Command::Exec { command } => return exit(exec::exec(&command), run::FAILED),
         Command::Mount { mpi: true, .. } => Err(launch::become_program("plait-mpi")),
         Command::Mount { foreground: false, .. } => launch::detached().map(drop),

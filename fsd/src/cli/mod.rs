@@ -75,6 +75,9 @@ pub enum Command {
     Run {
         #[command(flatten)]
         mount: Mount,
+        /// Send the command's appends straight into the journal, as `plait exec` does
+        #[arg(long)]
+        bypass: bool,
         /// The command and its arguments, after `--`
         #[arg(last = true, required = true)]
         command: Vec<OsString>,

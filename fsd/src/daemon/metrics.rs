@@ -97,6 +97,11 @@ fn render(report: &RankReport) -> String {
             counters.bypassed_records,
         ),
         ("appended_bytes_total", "Bytes taken into the journal.", counters.appended_bytes),
+        (
+            "bypassed_bytes_total",
+            "Those of them that bypassed the kernel.",
+            counters.bypassed_bytes,
+        ),
         ("journal_seconds_total", "Time that appends spent in the daemon.", counters.journal_ns),
         ("exchanged_bytes_total", "Bytes collected from journals.", merge.exchanged_bytes),
         ("exchange_seconds_total", "Time spent collecting them.", merge.exchange_ns),

@@ -86,6 +86,7 @@ impl Rank {
                 appended_records: usage.appended_records,
                 appended_bytes: usage.appended_bytes,
                 bypassed_records: usage.bypassed_records,
+                bypassed_bytes: usage.bypassed_bytes,
                 journal_ns: 0,
                 merge: status.counters,
             },

@@ -1,6 +1,5 @@
 //! Runs a command in place, from outside its namespace.
 
-use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -12,7 +11,7 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 
 use super::namespaces::UserNamespace;
 use super::watch::Watch;
-use super::{ENTER, exit_code};
+use super::{ENTER, Program, exit_code};
 use crate::control::MERGE_TIME;
 use crate::places::{JOB, Places};
 use crate::signals::forwarding_signals;
@@ -29,18 +28,15 @@ pub fn refusal(backing: &Path, error: Error) -> Error {
     )
 }
 
-pub fn run(
-    places: &Places,
-    users: Option<&UserNamespace>,
-    command: &[OsString],
-) -> Result<ExitCode> {
+pub fn run(places: &Places, users: Option<&UserNamespace>, command: &Program) -> Result<ExitCode> {
     let mut watch = None;
     let status = forwarding_signals(|| {
         let (ours, theirs) = UnixStream::pair()?;
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut helper = ENTER.command()?;
         helper.arg(theirs.as_raw_fd().to_string()).args([&places.backing, &places.mountpoint]);
-        helper.args(users.map(UserNamespace::path)).arg("--").args(command);
+        helper.args(users.map(UserNamespace::path)).arg("--").args(command.words);
+        helper.envs(command.variable.clone());
         let mut child = helper.spawn().context(|| "cannot start the command")?;
         drop(theirs);
         match admit(&child, ours, &places.backing) {

@@ -25,6 +25,7 @@ use self::lease::Lease;
 use self::namespaces::UserNamespace;
 pub(crate) use self::namespaces::{MAKE_NAMESPACES, check_namespaces};
 use crate::cli::{self, Mount};
+use crate::exec;
 use crate::locate::{self, MountInfo};
 use crate::places::{JOB, Places, resolve};
 use crate::signals::forwarding_signals;
@@ -34,8 +35,15 @@ pub const FAILED: u8 = 125;
 
 const UNMERGED: &str = "the command has ended, but its appends are not merged";
 
-pub fn run(mount: &Mount, command: &[OsString]) -> Result<ExitCode> {
+/// What to run, and a variable to set for it and not for the daemon.
+struct Program<'a> {
+    words: &'a [OsString],
+    variable: Option<(&'static str, OsString)>,
+}
+
+pub fn run(mount: &Mount, bypass: bool, words: &[OsString]) -> Result<ExitCode> {
     let config = mount.config()?;
+    let command = &Program { words, variable: bypass.then(exec::bypass).transpose()? };
     if let (Some(dir), None) = (&config.backing, &config.mountpoint)
         && let Some(info) = mount_around(dir)?
     {
@@ -75,7 +83,7 @@ fn mount_around(dir: &Path) -> Result<Option<MountInfo>> {
 }
 
 /// The directory shows a mount already, as it does to a `plait run` within another.
-fn run_within(info: MountInfo, command: &[OsString]) -> Result<ExitCode> {
+fn run_within(info: MountInfo, command: &Program) -> Result<ExitCode> {
     let lease = Lease::join(info)?;
     let status = run_plainly(command);
     match lease.release().context(|| UNMERGED)? {
@@ -84,11 +92,12 @@ fn run_within(info: MountInfo, command: &[OsString]) -> Result<ExitCode> {
     }
 }
 
-fn run_plainly(command: &[OsString]) -> ExitCode {
-    let program = &command[0];
+fn run_plainly(command: &Program) -> ExitCode {
+    let program = &command.words[0];
     let start = || {
         Command::new(program)
-            .args(&command[1..])
+            .args(&command.words[1..])
+            .envs(command.variable.clone())
             .spawn()
             .context(|| format!("cannot run {program:?}"))
     };

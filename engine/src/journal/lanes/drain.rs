@@ -221,7 +221,7 @@ impl Inner {
             // The record is dropped whole. The writer's next call goes through the kernel, and is told.
             lane.revoke(false, |other| other.source == source);
         }
-        self.lanes.drained_records += count;
+        self.lanes.bypassed = (self.lanes.bypassed.0 + count, self.lanes.bypassed.1 + len as u64);
         self.lanes.drained_bytes += len as u64 + count * size_of::<Row>() as u64;
         self.appended = (self.appended.0 + count, self.appended.1 + len as u64);
         let date = self.calendar.date(latest);

@@ -54,7 +54,8 @@ pub(super) struct Lanes {
     tokens_made: u32,
     /// The journal had no room for the last drain.
     pub stalled: bool,
-    pub drained_records: u64,
+    /// The records that have come through lanes, and their bytes.
+    pub bypassed: (u64, u64),
     drained_bytes: u64,
     scratch: Scratch,
 }

@@ -303,3 +303,22 @@ fn a_configured_mountpoint_still_leaves_the_backing_as_it_is() {
         cat "$D/all.log""#;
     assert_eq!(output(Account::User, script), "plain\nline\n");
 }
+
+#[test]
+fn one_flag_gives_the_bypass_in_place_at_a_mountpoint_and_within_a_run() {
+    let script = r#"
+        job() {
+            for n in {1001..1100}; do echo $n; done >> "$1"
+            plait status "$1" | grep ^bypassed | tr -s ' '
+            plait status --json "$1" | grep -o '"bypassed_bytes":[0-9]*'
+        }
+        export -f job
+        plait run "$D" -- bash -c 'job "$D/a"'
+        plait run --bypass "$D" -- bash -c 'job "$D/b"'
+        plait run --bypass "$D" ~/mount -- bash -c 'job ~/mount/c'
+        plait run "$D" -- plait run --bypass "$D" -- bash -c 'job "$D/d"'
+        for file in a b c d; do seq 1001 1100 | cmp - "$D/$file"; done"#;
+    let without = "bypassed 0 B in 0 writes, 0% of the writes\n\"bypassed_bytes\":0\n";
+    let with = "bypassed 460 B in 92 writes, 92% of the writes\n\"bypassed_bytes\":460\n";
+    assert_eq!(output(Account::User, script), [without, with, with, with].concat());
+}

@@ -11,7 +11,7 @@ packages_of() {
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
         test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
-            strace bindfs environment-modules man-db systemd zsh fish ;;
+            strace bindfs xfsprogs environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;

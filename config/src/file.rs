@@ -15,8 +15,14 @@ use crate::{Error, FileRules, Pointer, Records, Size, Source};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_RULES: usize = 1024;
-const RULE_KEYS: [&str; 5] =
-    ["files.match", "files.records", "files.pointer", "files.size", "files.collective_read"];
+const RULE_KEYS: [&str; 6] = [
+    "files.match",
+    "files.records",
+    "files.pointer",
+    "files.size",
+    "files.collective_read",
+    "files.write_once",
+];
 
 /// What a file says. Its keys are known ones; their values are still to be validated.
 #[derive(Default)]
@@ -100,7 +106,7 @@ impl Reader<'_> {
             return Err(Error::new(source, format!("at most {MAX_RULES} rules may be given")));
         }
         let (mut pattern, mut records, mut pointer) = (None, None, None);
-        let (mut size, mut collective_read) = (Size::default(), false);
+        let (mut size, mut collective_read, mut write_once) = Default::default();
         for (key, item) in table {
             let name = format!("files.{}", key.get_ref());
             let source = self.source(key.span().start);
@@ -115,6 +121,7 @@ impl Reader<'_> {
                     .map(|p| pointer = Some(p)),
                 "size" => value.and_then(|v| v.one_of(&Size::ALL, Size::name)).map(|s| size = s),
                 "collective_read" => value.and_then(|v| v.switch()).map(|on| collective_read = on),
+                "write_once" => value.and_then(|v| v.switch()).map(|on| write_once = on),
                 _ => return Err(unknown(source, &name, item.get_ref())),
             }
             .map_err(|problem| source.refuse(&name, problem))?;
@@ -128,6 +135,7 @@ impl Reader<'_> {
             pointer,
             size,
             collective_read,
+            write_once,
             source,
         });
         Ok(())

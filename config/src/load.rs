@@ -140,6 +140,9 @@ impl Config {
             if rule.collective_read {
                 shown += "collective_read = true\n";
             }
+            if rule.write_once {
+                shown += "write_once = true\n";
+            }
         }
         shown
     }

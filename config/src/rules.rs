@@ -60,6 +60,7 @@ pub(crate) struct Configured {
     pub pointer: Option<Pointer>,
     pub size: Size,
     pub collective_read: bool,
+    pub write_once: bool,
     pub source: Source,
 }
 
@@ -147,6 +148,11 @@ impl FileRules {
     /// Whether ranks that read the file should share the work of reading it from the backing.
     pub fn collective_read(&self, path_in_backing: &Path) -> bool {
         self.first_match(path_in_backing).is_some_and(|rule| rule.collective_read)
+    }
+
+    /// Whether large records go to the file without being staged.
+    pub fn write_once(&self, path_in_backing: &Path) -> bool {
+        self.first_match(path_in_backing).is_some_and(|rule| rule.write_once)
     }
 
     fn first_match(&self, path: &Path) -> Option<&Configured> {

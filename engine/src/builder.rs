@@ -1,4 +1,4 @@
-//! The builder: collects its shares of an epoch from the journals, stages them, and writes them when told.
+//! The builder: collects its shares of an epoch from the journals, stages or keeps them, and writes them when told.
 
 use std::rc::Rc;
 
@@ -7,9 +7,9 @@ use futures::future::{join, join_all};
 use rustix::io::Errno;
 
 use crate::env::Env;
-use crate::epoch::{Fetched, Layout, Range, Rows, Share, Slice, Source, interleave};
+use crate::epoch::{Fetched, Layout, Packed, Range, Rows, Share, Slice, Source, interleave};
 use crate::format::envelope::Enveloped;
-use crate::format::frame::{Block, Pin};
+use crate::format::frame::{Block, Pin, Unstaged};
 use crate::format::index::Entry;
 use crate::format::layout::Name;
 use crate::format::listing::Item;
@@ -17,7 +17,7 @@ use crate::peers::{tree, unexpected};
 use crate::stage::{Reserved, Zone};
 use crate::store::{Op, Output};
 use crate::wire::{ByTime, Leg, Reply, Request, Ticket};
-use crate::{Error, RankId, Result};
+use crate::{Epoch, Error, File, RankId, Result};
 
 /// Whole blocks' worth of bytes that are written to the main file with one sync.
 const BLOCKS_PER_WRITE: u64 = 4;
@@ -73,7 +73,8 @@ impl Build<'_> {
         let (mut shares, mut plans, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         let fetches = join_all(order.ranges.iter().map(|range| self.fetch(range))).await;
         for (range, fetch) in order.ranges.iter().zip(fetches) {
-            let (mut fetched, sizes) = (fetch?, (order.limits, env.settings.block));
+            let (mut fetched, sizes) =
+                (fetch?, (order.limits, env.settings.block, env.settings.large));
             let (mut share, batch, layouts) =
                 interleave(range, &fetched, (order.epoch, order.to_wall), sizes);
             let entry = Bytes::from(Entry::Batch(batch).encode());
@@ -82,7 +83,7 @@ impl Build<'_> {
                 len if len <= order.inline => Some(Rows::Inline(entry)),
                 _ => Some(Rows::Staged(entries.push_mut(allocate(0, entry).await?).block)),
             };
-            fetched.iter_mut().for_each(|fetched| fetched.records = Vec::new());
+            fetched.iter_mut().for_each(|fetched| fetched.records = Packed::default());
             let fetched: Rc<[Fetched]> = fetched.into();
             plans.extend(layouts.into_iter().map(|layout| (shares.len(), layout, fetched.clone())));
             shares.push(share);
@@ -92,12 +93,19 @@ impl Build<'_> {
         let defers = self.owner == env.me && len <= MAX_DEFERRED;
         let stage_group = async |(group, len): (&[Plan], u64)| {
             let _memory = env.stage.buffers.acquire(len).await;
-            let mut fillings = Vec::new();
-            let collected = group.iter().map(|plan| self.collect(plan));
-            for ((_, layout, _), bytes) in group.iter().zip(join_all(collected).await) {
-                fillings.push(allocate(layout.offset, bytes?).await?);
+            let (mut blocks, mut fillings) = (Vec::new(), Vec::new());
+            let collected = group.iter().map(async |plan| {
+                let bytes = self.collect(plan).await?;
+                Ok::<_, Failure>((self.spare(plan, &bytes).await?, bytes))
+            });
+            for ((_, layout, _), collected) in group.iter().zip(join_all(collected).await) {
+                let ((unstaged, bytes), offset) = (collected?, layout.offset);
+                let block = match unstaged {
+                    Some(_) => Block::new(offset, &bytes, env.me, Block::NOWHERE),
+                    None => fillings.push_mut(allocate(offset, bytes).await?).block,
+                };
+                blocks.push((block, unstaged));
             }
-            let blocks: Vec<Block> = fillings.iter().map(|filling| filling.block).collect();
             if !defers {
                 env.stage.fill(&std::mem::take(&mut fillings)).await?;
             }
@@ -109,12 +117,34 @@ impl Build<'_> {
             join(join_all(groups.map(stage_group)), env.stage.fill(&entries)).await;
         let (blocks, deferred): (Vec<_>, Vec<_>) = staged.into_iter().collect::<Result<_, _>>()?;
         indexed?;
-        let blocks = blocks.concat();
-        for ((share, ..), block) in plans.iter().zip(&blocks) {
-            shares[*share].blocks.push(*block);
+        for ((share, ..), (block, unstaged)) in plans.iter().zip(blocks.concat()) {
+            shares[*share].blocks.push(block);
+            shares[*share].unstaged.extend(unstaged);
         }
+        let blocks = shares.iter().flat_map(|share| &share.blocks).copied().collect();
         self.reserved.set_share(blocks, deferred.concat());
         Ok(shares)
+    }
+
+    /// Spares a block the stage log, if it is to be written once and two ranks have room for it.
+    async fn spare(&self, plan: &Plan, bytes: &Bytes) -> Result<Option<Unstaged>, Failure> {
+        let (Self { env, order, reserved, .. }, (range, layout, _)) = (self, plan);
+        let Slice { source, from: position, .. } = layout.slices[0];
+        let Source { holder, window, .. } = order.ranges[*range].sources[source];
+        let keeper = order.keeper.filter(|_| holder == env.me).unwrap_or(env.me);
+        let at =
+            Unstaged { offset: layout.offset, holder, stream: window.stream, position, keeper };
+        if !layout.once || !reserved.keep_copy(&at, bytes) {
+            return Ok(None);
+        }
+        if keeper == env.me {
+            return Ok(Some(at));
+        }
+        let keep = Request::Keep(order.file, order.epoch, at, bytes.clone());
+        match env.peers.call(keeper, keep).await {
+            Err(error) if error.is_silence() => Err(Failure::Silent(keeper)),
+            reply => Ok(reply.is_ok().then_some(at)),
+        }
     }
 
     /// The replies may come through a tree, which leaves the owner out.
@@ -174,6 +204,16 @@ impl Build<'_> {
     }
 }
 
+/// Keeps the second copy of a builder's own unstaged bytes.
+pub fn keep(env: &Env, file: File, epoch: Epoch, at: Unstaged, bytes: Bytes) -> Result<()> {
+    let reserved = env.stage.reserve(file, epoch, epoch);
+    if env.runtime.is_leaving() || !reserved.keep_copy(&at, &bytes) {
+        env.stage.discard(reserved.ticket);
+        return Err(Error::new(Errno::AGAIN, "the rank can keep no more bytes"));
+    }
+    Ok(())
+}
+
 /// Writes a builder's shares, once: when the owner has a reply, good or bad, no write of them can follow.
 pub async fn write(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> {
     let refusal = |reason| Error::new(Errno::AGAIN, reason);
@@ -184,10 +224,14 @@ pub async fn write(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> 
         let _memory = env.stage.buffers.acquire(len).await;
         let (name, mut extents) = (Name::item(ticket.file.key, Item::Pin(pin)), Vec::new());
         for block in group {
-            extents.push((block.offset, env.stage.read_own(block).await?));
+            extents.push((block.offset, env.stage.read_own(ticket, block).await?));
         }
-        if let Output::Occupied = env.stage.write(ticket, Op::Append { name, extents }).await? {
-            return Err(refusal("bytes from outside are in the share's place"));
+        let places = group.iter().map(|it| Some(it.staged_at).filter(|at| *at != Block::NOWHERE));
+        let staged = Some((Name::stage(env.me), places.collect()));
+        match env.stage.write(ticket, Op::Append { name, extents, staged }).await? {
+            Output::Occupied => return Err(refusal("bytes from outside are in the share's place")),
+            Output::Astray => return Err(refusal("the backing has failed to copy the share")),
+            _ => {}
         }
     }
     Ok(())

@@ -142,10 +142,10 @@ fn a_version_1_journal_is_recovered() {
         (STREAM, FILE.key, FILE.id, &b"a.log"[..], host)
     );
     assert_eq!(journal.cut(STREAM, 7, Stamp::MAX, false), Some(19));
-    let run = journal.describe(STREAM, 0, 19, 9, 99);
-    assert_eq!((run.from, run.records.len()), (7, 3));
+    let (from, records) = journal.list(STREAM, 0..19);
+    assert_eq!((from, records.len()), (7, 3));
     assert_eq!(
-        run.records[0],
+        records[0],
         RecordInfo { stamp: Stamp(2), len: 4, crc: crc32fast::hash(b"one\n"), writer: WRITER }
     );
     assert_eq!(journal.read(STREAM, 7, 12).unwrap(), b"one\ntwo\nheld");
@@ -174,6 +174,31 @@ fn a_version_1_frame_of_ranges_decodes() {
         "frame-ranges",
         &[Frame { state, parent, work, index: None, writers: vec![RANK] }],
     );
+}
+
+#[test]
+fn a_frame_of_unstaged_bytes_decodes_and_has_the_bit_that_release_1_refuses() {
+    let work = Work::AppendOnce {
+        blocks: vec![Block { staged_at: Block::NOWHERE, ..BLOCK }],
+        entries: vec![Block { offset: 300, ..BLOCK }],
+        unstaged: vec![Unstaged {
+            offset: 100,
+            holder: RANK,
+            stream: STREAM,
+            position: 0,
+            keeper: RankId(0xa2),
+        }],
+        before: vec![Member::new(STREAM)],
+    };
+    let (state, parent) = (state(Birth::Unknown), RankId(0xa2));
+    let frame = Frame { state, parent, work, index: None, writers: vec![RANK] };
+    let mut bytes = sample("../write-once-v1/frame");
+    assert_eq!((Frame::decode(&bytes).as_ref(), &frame.encode()), (Ok(&frame), &bytes));
+    assert_eq!(bytes[6..8], [1, 0]);
+    bytes[6] = 3;
+    let crc = crc32fast::hash(&bytes[..16]);
+    bytes[16..20].copy_from_slice(&crc.to_le_bytes());
+    assert_eq!(Frame::decode(&bytes).unwrap_err().errno(), Errno::PROTO);
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl Rank {
         let runtime = Runtime::new(tasks.spawner(), seed);
         let report = Report::new(runtime.clone(), journal.clone());
         let disk = Operations::new(me, runtime.clone(), settings.block / 4);
-        let stage = Stage::new(me, runtime.clone(), disk.clone(), report.clone());
+        let stage = Stage::new((me, &settings), runtime.clone(), disk.clone(), report.clone());
         let handles = (runtime.clone(), disk.clone(), stage.clone(), report.clone());
         let peers = Peers::new((me, &settings), handles, incoming);
         let env = Rc::new(Env { me, settings, journal, runtime, report, disk, stage, peers });
@@ -177,7 +177,13 @@ impl Roles {
             Request::Discard(ticket) => done(env.stage.discard(ticket)),
             Request::Fetch(key, window, most) => holder::fetch(router, key, window, most).await?,
             Request::Read(key, stream, from, len) => {
-                Reply::Bytes(holder::read(router, (key, stream), from, len).await?)
+                Reply::Bytes(match env.stage.kept.find(key, stream, from, len) {
+                    Some(bytes) => bytes,
+                    None => holder::read(router, (key, stream), from, len).await?,
+                })
+            }
+            Request::Keep(file, epoch, at, bytes) => {
+                done(builder::keep(env, file, epoch, at, bytes)?)
             }
             Request::Bind(binding) => Reply::Bound(editor.bind(binding)),
             Request::Made(file, id) => done(editor.made(file, id)),

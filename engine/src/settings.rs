@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use plaitfs_config::{Config, FileRules};
+
 /// The longest block, and so the most bytes of records in one message.
 pub const MAX_BLOCK: u64 = 4 << 20;
 
@@ -20,6 +22,9 @@ pub struct Settings {
     pub epoch_records: u64,
     /// At most [`MAX_BLOCK`].
     pub block: u64,
+    /// Under `write_once`, a record of this length or more is not staged.
+    pub large: u64,
+    pub rules: FileRules,
     pub tree: Tree,
 }
 
@@ -38,8 +43,8 @@ impl Default for Tree {
     }
 }
 
-impl From<&plaitfs_config::Merge> for Settings {
-    fn from(merge: &plaitfs_config::Merge) -> Self {
+impl From<&Config> for Settings {
+    fn from(Config { merge, files, .. }: &Config) -> Self {
         Self {
             interval: merge.interval,
             stripe: merge.stripe_size,
@@ -47,8 +52,10 @@ impl From<&plaitfs_config::Merge> for Settings {
             deadline: merge.deadline,
             linger: Duration::from_secs(5),
             epoch_bytes: (merge.stripe_size * merge.aggregators as u64).clamp(32 << 20, 256 << 20),
-            epoch_records: 128 << 10,
+            epoch_records: 256 << 10,
             block: MAX_BLOCK,
+            large: 64 << 10,
+            rules: files.clone(),
             tree: Tree::default(),
         }
     }

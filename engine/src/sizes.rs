@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::clock::Estimate;
-use crate::format::frame::State;
+use crate::format::frame::{State, Work};
 use crate::format::listing::Head;
 use crate::journal::Tally;
 use crate::member::Router;
@@ -38,6 +38,8 @@ struct Decision {
     state: State,
     /// Its append is not yet in the main file.
     unwritten: bool,
+    /// And may yet be undone.
+    in_doubt: bool,
 }
 
 /// What the members that answered have said, with their clocks.
@@ -89,7 +91,8 @@ impl Sizes {
         }
         let frame = self.router.env.disk.store().read_frame(file.key, head).await?;
         let unwritten = !head.is_finished() && frame.work.appended().is_some();
-        let decision = Rc::new(Decision { head, state: frame.state, unwritten });
+        let in_doubt = unwritten && matches!(frame.work, Work::AppendOnce { .. });
+        let decision = Rc::new(Decision { head, state: frame.state, unwritten, in_doubt });
         self.kept.with(|kept| {
             if kept.members > MAX_KEPT_MEMBERS {
                 *kept = Kept::default();
@@ -113,7 +116,10 @@ impl Sizes {
             };
             decision = self.decision(file, head).await?;
         }
-        let Decision { ref state, unwritten, .. } = *decision;
+        let Decision { ref state, unwritten, in_doubt, .. } = *decision;
+        if in_doubt && state.members.iter().any(|member| !extents.contains_key(&member.stream)) {
+            return Ok(None);
+        }
         let mut tally = Tally { len: state.len, date: None, unmerged: unwritten };
         let (mut newest, mut error) = (Stamp::MIN, Duration::ZERO);
         for member in &state.members {

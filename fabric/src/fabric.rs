@@ -5,6 +5,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use bytes::Bytes;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -12,7 +13,7 @@ use crate::{
     Address, Error, PeerId, Request, Stats,
     driver::Driver,
     interfaces,
-    machine::{Event, Machine},
+    machine::{Content, Event, Machine},
     rail::Rail,
     request::Operation,
     shared::{Known, Shared, now},
@@ -115,6 +116,16 @@ impl Fabric {
     /// Sends a message without blocking. The request completes when the peer has acknowledged it;
     /// a refusal is there at once.
     pub fn send<T: Serialize + ?Sized>(&self, peer: PeerId, message: &T) -> Request<()> {
+        self.send_with(peer, message, Bytes::new())
+    }
+
+    /// The same, with bytes after the message that are not copied on their way to the rails.
+    pub fn send_with<T: Serialize + ?Sized>(
+        &self,
+        peer: PeerId,
+        message: &T,
+        bulk: Bytes,
+    ) -> Request<()> {
         let encoded =
             postcard::to_stdvec(message).map_err(|cause| Error::Encode(cause.to_string()));
         let shared = self.0.shared.clone();
@@ -122,7 +133,7 @@ impl Fabric {
         let id = state.new_ticket();
         let queued = encoded.and_then(|bytes| {
             let address = state.vector.get(&peer).ok_or(Error::UnknownPeer(peer))?.address.clone();
-            state.machine.send(now(), peer, &address, id, bytes.into())
+            state.machine.send(now(), peer, &address, id, Content(bytes.into(), bulk))
         });
         if queued.is_err() {
             state.finish(id, queued);
@@ -133,10 +144,15 @@ impl Fabric {
 
     /// Receives the next message from any peer.
     pub fn receive<T: DeserializeOwned>(&self) -> Request<(PeerId, T)> {
-        let decode = |peer, bytes: &[u8]| match postcard::from_bytes(bytes) {
-            Ok(message) => Ok((peer, message)),
-            Err(cause) => Err(Error::Decode { peer, cause: cause.to_string() }),
-        };
+        self.receive_by(|peer, bytes| decode(peer, bytes).map(|(_, message, _)| (peer, message)))
+    }
+
+    /// The same, with the bytes that came after it.
+    pub fn receive_with<T: DeserializeOwned>(&self) -> Request<(PeerId, T, Bytes)> {
+        self.receive_by(decode)
+    }
+
+    fn receive_by<T>(&self, decode: fn(PeerId, Bytes) -> Result<T, Error>) -> Request<T> {
         let id = self.0.shared.state.lock().new_ticket();
         Request { shared: self.0.shared.clone(), id, operation: Operation::Receive { decode } }
     }
@@ -147,6 +163,13 @@ impl Fabric {
             rail.name.clone_from(name);
         }
         stats
+    }
+}
+
+fn decode<T: DeserializeOwned>(peer: PeerId, bytes: Bytes) -> Result<(PeerId, T, Bytes), Error> {
+    match postcard::take_from_bytes(&bytes) {
+        Ok((message, rest)) => Ok((peer, message, bytes.slice_ref(rest))),
+        Err(cause) => Err(Error::Decode { peer, cause: cause.to_string() }),
     }
 }
 

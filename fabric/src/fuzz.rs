@@ -22,7 +22,13 @@ pub fn fuzz_wire(bytes: &[u8]) {
     let mut machine = Machine::new(PeerId(0), key.clone(), address.clone(), 0);
     let (address, mut now) = (Arc::new(address), Duration::ZERO);
     for (id, length) in [(0, 3), (1, CHUNK + 1), (2, 0)] {
-        let queued = machine.send(now, PeerId(1), &address, MessageId(id), vec![0; length].into());
+        let queued = machine.send(
+            now,
+            PeerId(1),
+            &address,
+            MessageId(id),
+            bytes::Bytes::from(vec![0; length]),
+        );
         assert_eq!(queued, Ok(()));
     }
 

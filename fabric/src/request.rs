@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
+
 use crate::{
     Error, PeerId,
     machine::{Event, MessageId},
@@ -16,7 +18,7 @@ use crate::{
 
 pub(crate) enum Operation<T> {
     Send { to: PeerId, done: fn() -> T },
-    Receive { decode: fn(PeerId, &[u8]) -> Result<T, Error> },
+    Receive { decode: fn(PeerId, Bytes) -> Result<T, Error> },
 }
 
 /// A send or a receive, which can be awaited, tested, waited for or cancelled.
@@ -73,7 +75,7 @@ impl<T> Request<T> {
                 state.machine.handle(now(), Event::Read(bytes.len()));
                 state.tickets.remove(&self.id);
                 drop(guard);
-                return Some(decode(peer, &bytes));
+                return Some(decode(peer, bytes.into()));
             }
             _ if state.closed => Err(Error::Closed),
             (_, Operation::Send { .. }) => {

@@ -1,4 +1,4 @@
-//! The mount table, which answers even when a mount's daemon does not, and disks in memory.
+//! The mount table, which answers even when a mount's daemon does not, and disks of a test's own.
 
 use std::path::{Path, PathBuf};
 
@@ -43,6 +43,35 @@ impl Tmpfs {
 }
 
 impl Drop for Tmpfs {
+    fn drop(&mut self) {
+        let _ = unmount(&self.path, UnmountFlags::DETACH);
+    }
+}
+
+/// A mounted disk image. Its loop device goes with the mount.
+pub struct Image {
+    pub path: PathBuf,
+}
+
+impl Image {
+    /// `make` is a script that leaves the file `image` in the cluster's root.
+    #[track_caller]
+    pub fn mount(cluster: &Cluster, make: &str) -> Self {
+        assert!(rustix::process::geteuid().is_root(), "only root can mount a disk image");
+        let script = format!("{make}; mkdir disk; mount -o loop image disk");
+        cluster.command("sh").args(["-ec", &script]).succeeds();
+        Self { path: cluster.root().join("disk") }
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        let device = rustix::fs::stat(&self.path).unwrap().st_dev;
+        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+        let counts = std::fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat"));
+        counts.unwrap().split_whitespace().nth(6).unwrap().parse::<u64>().unwrap() * 512
+    }
+}
+
+impl Drop for Image {
     fn drop(&mut self) {
         let _ = unmount(&self.path, UnmountFlags::DETACH);
     }

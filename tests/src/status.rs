@@ -40,6 +40,7 @@ pub struct Counters {
     pub appended_bytes: u64,
     pub bypassed_records: u64,
     pub bypassed_bytes: u64,
+    pub staged_bytes: u64,
     /// What this rank wrote to main files.
     pub aggregated_bytes: u64,
     pub stripe_read_bytes: u64,

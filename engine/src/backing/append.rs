@@ -1,6 +1,7 @@
 //! Writes an epoch's bytes at the end of a main file, to which someone may be appending from outside.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
@@ -31,9 +32,16 @@ fn grow(file: &File, size: u64, (offset, bytes): &(u64, Bytes)) -> std::io::Resu
 }
 
 impl Backing {
-    pub(super) fn append(&self, name: &Name, extents: &[(u64, Bytes)]) -> Result<Output> {
+    pub(super) fn append(
+        &self,
+        name: &Name,
+        extents: &[(u64, Bytes)],
+        staged: &Option<(Name, Vec<Option<u64>>)>,
+    ) -> Result<Output> {
         let file = self.open_file(name, OFlags::RDWR)?;
         let size = file.metadata()?.len();
+        // Reading ahead of the inspection would fill the cache with zeros, only for them to be replaced.
+        let _ = fs::fadvise(&file, 0, None, Advice::Random);
         let end = |(offset, bytes): &(u64, Bytes)| offset + bytes.len() as u64;
         // NFS has no atomic appends to be ordered with.
         let grows = !self.caches_names();
@@ -49,7 +57,19 @@ impl Backing {
                 return Ok(Output::Occupied);
             }
         }
-        let written = write_extents(&file, extents);
+        let mut rests = Vec::new();
+        for (number, (offset, bytes)) in extents.iter().enumerate() {
+            let source = staged.as_ref().and_then(|(log, places)| Some((log, places[number]?)));
+            let copy = |source| self.copy_staged(source, (&file, *offset), bytes);
+            let Ok(Range { start, end }) = source.map_or(Ok(0..0), copy) else {
+                return Ok(Output::Astray);
+            };
+            rests.extend([
+                (*offset, bytes.slice(..start)),
+                (offset + end as u64, bytes.slice(end..)),
+            ]);
+        }
+        let written = write_extents(&file, &rests);
         // The inspection may have cached zeros where another rank has yet to write.
         if self.has_stale_attributes() {
             fs::fadvise(&file, 0, None, Advice::DontNeed)?;

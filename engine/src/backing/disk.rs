@@ -1,7 +1,7 @@
 //! Performs the protocol's operations on a real filesystem. No descriptor outlives an operation.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
@@ -18,6 +18,9 @@ use crate::{Context, Error, FileKey, RankId, Result};
 
 /// How often a name that keeps changing is listed, to sync it.
 const MAX_CHASES: u32 = 1000;
+
+/// The backing starts to store this much of a write while the next is being copied to its cache.
+const PIECE: usize = 1 << 20;
 
 /// Sets both of a file's times to the present, on the clock of whatever stores it.
 pub const TOUCH: Timestamps = {
@@ -46,7 +49,20 @@ pub(super) fn read_fully(file: &File, offset: u64, len: usize) -> Result<Bytes> 
 
 pub(super) fn write_extents(file: &File, extents: &[(u64, Bytes)]) -> Result<Output> {
     for (offset, bytes) in extents {
-        file.write_all_at(bytes, *offset)?;
+        for (at, piece) in (*offset..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
+            file.write_all_at(piece, at)?;
+            if piece.len() == PIECE {
+                // SAFETY: it takes only numbers. It is a hint, whose errors the sync would meet too.
+                unsafe {
+                    libc::sync_file_range(
+                        file.as_raw_fd(),
+                        at as _,
+                        PIECE as _,
+                        libc::SYNC_FILE_RANGE_WRITE,
+                    )
+                };
+            }
+        }
     }
     file.sync_data()?;
     Ok(Output::Done)
@@ -125,7 +141,7 @@ impl Backing {
                 let create = if *create { OFlags::CREATE } else { OFlags::empty() };
                 return write_extents(&self.open_file(name, OFlags::WRONLY | create)?, extents);
             }
-            Op::Append { name, extents } => return self.append(name, extents),
+            Op::Append { name, extents, staged } => return self.append(name, extents, staged),
             Op::Trim { name, len } => self.open_file(name, OFlags::WRONLY)?.set_len(*len)?,
             Op::SetLen { name, len } => {
                 let file = self.open_file(name, OFlags::WRONLY)?;

@@ -4,6 +4,7 @@ mod append;
 mod caches;
 mod cards;
 mod census;
+mod copies;
 mod dirents;
 mod disk;
 mod identity;

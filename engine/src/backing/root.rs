@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, fsync, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
@@ -52,6 +53,8 @@ pub struct Backing {
     /// With its text. Both are kept once read, so that they can be put back after a purge.
     pub(super) description: OnceLock<(Description, Vec<u8>)>,
     pub(super) key: OnceLock<[u8; 32]>,
+    /// The backing has shown that it cannot copy by itself.
+    pub(super) copies_in_vain: AtomicBool,
 }
 
 impl Backing {
@@ -98,8 +101,8 @@ impl Backing {
         let root = open(&path).context(|| format!("cannot open the backing {path:?}"))?;
         let state = open(&dir).context(|| format!("cannot open {dir:?}"))?;
         let magic = rustix::fs::fstatfs(&root)?.f_type as u64;
-        let (description, key) = Default::default();
-        let backing = Self { path, root, state, magic, description, key };
+        let (description, key, copies_in_vain) = Default::default();
+        let backing = Self { path, root, state, magic, description, key, copies_in_vain };
         backing.read_description().map(|()| backing)
     }
 

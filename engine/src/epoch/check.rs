@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::format::frame::{Block, Frame, Work};
+use crate::format::frame::{Block, Frame, Member, Work};
 
 /// Where blocks that lie end to end start, if they end at `end`.
 fn tiled(blocks: impl DoubleEndedIterator<Item = Block>, end: u64) -> Option<u64> {
@@ -26,12 +26,20 @@ pub fn check(
     let moves = matches!(work, Work::Move { .. });
     rule(new.inode == old.inode || moves, "only a move changes the inode")?;
 
-    let marks: BTreeMap<_, _> = old.members.iter().map(|it| (it.stream, it.mark)).collect();
+    let undone = before.members_before().filter(|it| !finished && moves && *it == new.members);
+    let marks: BTreeMap<_, _> =
+        undone.as_ref().unwrap_or(&old.members).iter().map(|it| (it.stream, it.mark)).collect();
     let rises =
         new.members.iter().map(|it| it.mark.checked_sub(*marks.get(&it.stream).unwrap_or(&0)));
     let risen: u64 = rises.sum::<Option<_>>().ok_or("marks only rise")?;
     let blocks = work.appended().unwrap_or_default();
     let start = tiled(blocks.iter().copied(), new.len).ok_or("blocks tile the new range")?;
+    let is_placed = |it: &Block| work.unstaged(it).is_some() == (it.staged_at == Block::NOWHERE);
+    rule(blocks.iter().all(is_placed), "each block's bytes are somewhere")?;
+    let total = |members: &[Member]| members.iter().map(|it| u128::from(it.mark)).sum::<u128>();
+    let appended = u128::from(new.len - start);
+    let can_undo = |members: Vec<_>| total(&members) + appended == total(&new.members);
+    rule(after.members_before().is_none_or(can_undo), "unstaged bytes can be given back")?;
     tiled(after.entries(), new.index_len).ok_or("entries tile the index")?;
     rule(new.index_len >= old.index_len, "the index only grows")?;
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::summary::{Input, Standing, Summary};
 use crate::clock::Estimate;
 use crate::format::envelope::Enveloped;
-use crate::format::frame::{Block, Frame, Member, Moment, State, Unconfirmed, Work};
+use crate::format::frame::{Block, Frame, Member, Moment, State, Unconfirmed, Unstaged, Work};
 use crate::format::index::Entry;
 use crate::format::listing::Phase;
 use crate::{Date, RankId, Stamp, StreamId};
@@ -29,6 +29,9 @@ pub struct Proposed {
     pub truncates: bool,
     /// The `mtime` that the file gets once it is written. With none it keeps the time of that write.
     pub date: Option<Date>,
+    /// Of the shares so far, and the members as they were before those.
+    pub(super) unstaged: Vec<Unstaged>,
+    pub(super) before: Vec<Member>,
 }
 
 /// What a cut, and the epoch that came of it, achieved.
@@ -60,6 +63,7 @@ pub struct Share {
     pub newest: Option<Stamp>,
     pub left_out: Option<Stamp>,
     pub blocks: Vec<Block>,
+    pub unstaged: Vec<Unstaged>,
     pub rows: Option<Rows>,
 }
 
@@ -90,7 +94,23 @@ impl Proposed {
             partial,
             truncates,
             date,
+            unstaged: Vec::new(),
+            before: Vec::new(),
         }
+    }
+
+    /// Takes over the unfinished work of the frame that it follows.
+    pub fn repeat(&mut self, frame: &Frame) {
+        (self.work, self.index) = (frame.work.clone(), frame.index);
+    }
+
+    /// Gives the records of the frame that it follows back to their streams. The main file is `size` long,
+    /// and must move.
+    pub fn undo(&mut self, frame: &Frame, size: u64) {
+        let undoable = frame.members_before().zip(frame.work.appended().and_then(<[_]>::first));
+        let (members, first) = undoable.expect("only an append has unstaged bytes");
+        self.state.members = members;
+        self.truncate(first.offset.min(size));
     }
 
     pub fn changes(&self, current: &State) -> bool {
@@ -196,7 +216,12 @@ impl Proposed {
 
     /// Adds the next share, whose spans are of these members. Says whether it starts where the last one
     /// ended, in the file and in every stream.
-    pub fn append(&mut self, members: &[usize], Share { spans, blocks, rows, .. }: Share) -> bool {
+    pub fn append(&mut self, members: &[usize], share: Share) -> bool {
+        let Share { spans, blocks, unstaged, rows, .. } = share;
+        if self.work == Work::None {
+            self.before.clone_from(&self.state.members);
+        }
+        self.unstaged.extend(unstaged);
         let (state, mut fits) = (&mut self.state, spans.len() == members.len());
         for (&member, (from, len)) in members.iter().zip(spans) {
             fits &= from == state.members[member].mark;
@@ -264,8 +289,18 @@ impl Proposed {
             state.index_len += u64::from(entry.len);
         }
         let index = entries.pop().or(self.index);
-        if let Work::AppendRanges { entries: earlier, .. } = &mut work {
+        if let Work::AppendRanges { blocks, entries: earlier } = &mut work {
             earlier.extend(entries);
+            if !self.unstaged.is_empty() {
+                let both = self.before.iter().zip(&state.members);
+                let raised = both.filter(|(old, new)| old.mark < new.mark);
+                work = Work::AppendOnce {
+                    blocks: std::mem::take(blocks),
+                    entries: std::mem::take(earlier),
+                    unstaged: self.unstaged.clone(),
+                    before: raised.map(|(old, _)| old.clone()).collect(),
+                };
+            }
         }
         let phase = match work.appended() {
             Some([first, ..]) => Phase::Writing { written: first.offset },

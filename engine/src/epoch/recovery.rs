@@ -21,7 +21,7 @@ pub enum Step {
     Delegate,
     /// Tell the rank that wanted the edit.
     Acknowledge,
-    /// Do all of the work here.
+    /// Do all of the work here, or undo it if unstaged bytes cannot be had.
     Write,
     /// Decide a frame with the same work, which names this rank as its writer and the rest as unconfirmed.
     Repeat,
@@ -32,7 +32,7 @@ pub enum Step {
 pub fn recover(phase: Phase, writers: Writers, work: &Work) -> Step {
     match (phase, writers, work) {
         (Phase::Done | Phase::Resting, _, _) => Step::Nothing,
-        (_, Writers::Untold, Work::Append(_) | Work::AppendRanges { .. }) => Step::Delegate,
+        (_, Writers::Untold, _) if work.appended().is_some() => Step::Delegate,
         (_, Writers::Untold, _) => Step::Acknowledge,
         (_, Writers::Alone, _) => Step::Write,
         (_, Writers::Others, Work::Truncate) => Step::Move,

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::packed::Packed;
 use crate::clock::Estimate;
 use crate::journal::RecordInfo;
 use crate::{Date, RankId, Stamp, StreamId};
@@ -42,7 +43,9 @@ pub struct Summary {
 pub struct Fetched {
     pub host: String,
     pub from: u64,
-    pub records: Vec<RecordInfo>,
+    /// The holder's rule for the file is `write_once`.
+    pub once: bool,
+    pub records: Packed,
     pub bytes: Bytes,
 }
 
@@ -65,18 +68,15 @@ pub struct Digest {
     pub last: Stamp,
 }
 
-/// Each digest ends with the record that takes it to `grain` bytes.
-pub fn digest(records: &[RecordInfo], grain: u64) -> Vec<Digest> {
-    let mut digests: Vec<Digest> = Vec::new();
-    for &RecordInfo { stamp, len, .. } in records {
-        match digests.last_mut().filter(|open| open.bytes < grain) {
-            Some(open) => {
-                (open.records, open.bytes, open.last) = (open.records + 1, open.bytes + len, stamp)
-            }
-            None => digests.push(Digest { records: 1, bytes: len, first: stamp, last: stamp }),
+/// Adds the next record. Each digest ends with the record that takes it to `grain` bytes.
+#[inline]
+pub fn digest(digests: &mut Vec<Digest>, RecordInfo { stamp, len, .. }: RecordInfo, grain: u64) {
+    match digests.last_mut().filter(|open| open.bytes < grain) {
+        Some(open) => {
+            (open.records, open.bytes, open.last) = (open.records + 1, open.bytes + len, stamp)
         }
+        None => digests.push(Digest { records: 1, bytes: len, first: stamp, last: stamp }),
     }
-    digests
 }
 
 /// A summary, with what the owner knows of where it came from.

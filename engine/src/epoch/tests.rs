@@ -55,7 +55,8 @@ fn records(rank: u128, records: &[(i64, u64)]) -> Vec<RecordInfo> {
 }
 
 fn input(rank: u128, has: &[(i64, u64)], grain: u64) -> Input {
-    let (digests, standing) = (digest(&records(rank, has), grain), Standing::Open);
+    let (mut digests, standing) = (Vec::new(), Standing::Open);
+    records(rank, has).into_iter().for_each(|record| digest(&mut digests, record, grain));
     let summary =
         Summary { stream: stream(rank), standing, from: 10, digests, ..Summary::default() };
     let clock = Estimate::measure(Stamp(0), Stamp(rank as i64 * HOUR), Stamp(0));
@@ -148,19 +149,21 @@ fn a_digest_ends_with_the_record_that_fills_it() {
 /// As a builder would, where the byte at each position of rank R is R + 4 * position.
 fn build(range: &Range, all: &[Vec<RecordInfo>], limits: Limits, size: u64) -> (Share, Vec<u8>) {
     let fetch = |Source { window, .. }: &Source| {
-        let (mut fetched, mut at) = (Fetched { from: window.from, ..Fetched::default() }, 10);
+        let (mut from, mut records, mut at) = (window.from, Vec::new(), 10);
         for record in &all[window.stream.rank.0 as usize - 1] {
             match (window.from..window.to).contains(&at) {
-                true if Some(record.stamp) <= window.after => fetched.from += record.len,
-                true if record.stamp <= window.until => fetched.records.push(*record),
+                true if Some(record.stamp) <= window.after => from += record.len,
+                true if record.stamp <= window.until => records.push(*record),
                 _ => {}
             }
             at += record.len;
         }
-        fetched
+        let (once, records) = (window.stream.rank != RankId(3), records.into_iter().collect());
+        Fetched { from, once, records, ..Fetched::default() }
     };
     let fetched: Vec<_> = range.sources.iter().map(fetch).collect();
-    let (mut share, batch, layouts) = interleave(range, &fetched, (Epoch(4), 0), (limits, size));
+    let (mut share, batch, layouts) =
+        interleave(range, &fetched, (Epoch(4), 0), (limits, size, 20));
     let read = |&Slice { source, from, len }: &Slice| {
         (from..from + u64::from(len))
             .map(|at| (range.sources[source].holder.0 as u64 + 4 * at) as u8)
@@ -169,7 +172,23 @@ fn build(range: &Range, all: &[Vec<RecordInfo>], limits: Limits, size: u64) -> (
     let bytes = layouts
         .iter()
         .flat_map(|it| it.assemble(&it.slices.iter().map(read).collect::<Vec<Bytes>>()));
-    share.blocks = layouts.iter().map(|it| block(it.offset, it.bytes() as u32)).collect();
+    for it in &layouts {
+        let staged_at = if it.once { Block::NOWHERE } else { 0 };
+        share.blocks.push(Block { staged_at, ..block(it.offset, it.bytes() as u32) });
+        let Source { holder, window, .. } = range.sources[it.slices[0].source];
+        assert!(!it.once || (it.slices.len() == 1 && holder != RankId(3)));
+        let (offset, stream, position) = (it.offset, window.stream, it.slices[0].from);
+        share.unstaged.extend(it.once.then_some(Unstaged {
+            offset,
+            holder,
+            stream,
+            position,
+            keeper: holder,
+        }));
+    }
+    let large = fetched.iter().filter(|it| it.once).flat_map(|it| it.records.iter());
+    let large: u64 = large.map(|it| it.len).filter(|len| *len >= 20).sum();
+    assert_eq!(layouts.iter().filter(|it| it.once).map(Layout::bytes).sum::<u64>(), large);
     assert!(layouts.iter().all(|it| it.offset / size == (it.offset + it.bytes() - 1) / size));
     let sources = |it: &Layout| it.slices.iter().map(|it| it.source).collect::<BTreeSet<_>>();
     assert!(layouts.iter().all(|it| sources(it).len() == it.slices.len()), "one read for each");
@@ -213,6 +232,7 @@ fn shares_hold_every_byte_once_in_order_of_time_however_an_epoch_is_divided() {
         let (frame, _) =
             proposed.frame(vec![block(0, 9); proposed.rows.len()], RankId(1), vec![RankId(1)]);
         assert_eq!(check(&self::frame(state(3), Work::None), true, &frame, false), Ok(()));
+        assert!(frame.members_before().is_none_or(|members| members == state(3).members));
     }
 }
 
@@ -221,9 +241,13 @@ fn a_builder_stops_at_its_limit_and_marks_what_is_late() {
     let has = [(1, 5), (2, 5), (3, 5)];
     let inputs = [Input { late_before: Stamp(2), ..input(1, &has, 99) }];
     let range = &divide(&inputs, 100, &[RankId(1)], NO_LIMIT, (99, 99)).ranges[0].1;
-    let fetched = [Fetched { from: 10, records: records(1, &has), ..Fetched::default() }];
+    let fetched = [Fetched {
+        from: 10,
+        records: records(1, &has).into_iter().collect(),
+        ..Fetched::default()
+    }];
     for limits in [Limits { bytes: 10, ..NO_LIMIT }, Limits { records: 2, ..NO_LIMIT }] {
-        let (share, batch, _) = interleave(range, &fetched, (Epoch(4), 0), (limits, 99));
+        let (share, batch, _) = interleave(range, &fetched, (Epoch(4), 0), (limits, 99, 99));
         assert_eq!(
             (&share.spans[..], share.newest, share.left_out),
             (&[(10, 10)][..], Some(Stamp(2)), Some(Stamp(3)))
@@ -449,4 +473,59 @@ fn each_rule_refuses_the_frame_that_breaks_it() {
     }
     let moved = frame(State { epoch: Epoch(4), ..state(1) }, Work::Move { old: PIN });
     assert_eq!(check(&frame(state(1), Work::Truncate), false, &moved, false), Ok(()));
+}
+
+#[test]
+fn packed_records_come_back_as_they_were() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut record = |_| RecordInfo {
+        stamp: Stamp(rng.i64(..) >> rng.u32(0..64)),
+        len: rng.u64(..) >> rng.u32(1..64),
+        crc: rng.u32(..),
+        writer: Writer {
+            pid: rng.u32(0..2),
+            task: [None, Some(0), Some(u32::MAX)][rng.usize(..3)],
+        },
+    };
+    let records: Vec<_> = (0..1000).map(&mut record).collect();
+    assert!(records.iter().copied().collect::<Packed>().iter().eq(records));
+}
+
+#[test]
+fn only_a_move_of_an_unfinished_unstaged_append_takes_marks_back() {
+    let mut proposed = Proposed::after(&state(2), &[]);
+    let holder = RankId(2);
+    let unstaged =
+        Unstaged { offset: 100, holder, stream: stream(2), position: 10, keeper: holder };
+    let share = Share {
+        spans: vec![(10, 5)],
+        blocks: vec![Block { staged_at: Block::NOWHERE, ..block(100, 5) }],
+        unstaged: vec![unstaged],
+        rows: Some(Rows::Staged(block(0, 9))),
+        ..Share::default()
+    };
+    assert!(proposed.append(&[1], share));
+    let frame_of = |it: &Proposed| it.frame(vec![block(0, 9)], RankId(1), vec![RankId(1)]).0;
+    let (first, append) = (frame(state(2), Work::None), frame_of(&proposed));
+    assert_eq!(check(&first, true, &append, false), Ok(()));
+    let spoilt = |spoil: fn(&mut Vec<Unstaged>, &mut Vec<Member>)| {
+        let mut frame = append.clone();
+        let Work::AppendOnce { unstaged, before, .. } = &mut frame.work else {
+            panic!("{frame:?}")
+        };
+        spoil(unstaged, before);
+        check(&first, true, &frame, false).unwrap_err()
+    };
+    assert_eq!(spoilt(|unstaged, _| unstaged.clear()), "each block's bytes are somewhere");
+    assert_eq!(spoilt(|_, before| before[0].mark = 9), "unstaged bytes can be given back");
+
+    for (size, len) in [(105, 100), (40, 40)] {
+        let mut undo = Proposed::after(&append.state, &[]);
+        undo.undo(&append, size);
+        assert_eq!((undo.state.len, &undo.state.members), (len, &state(2).members));
+        assert_eq!(check(&append, false, &frame_of(&undo), true), Err("marks only rise"));
+        undo.work = Work::Move { old: PIN };
+        assert_eq!(check(&append, false, &frame_of(&undo), true), Ok(()));
+        assert_eq!(check(&append, true, &frame_of(&undo), true), Err("marks only rise"));
+    }
 }

@@ -36,6 +36,13 @@ pub trait Enveloped: Serialize + DeserializeOwned {
     const MAGIC: [u8; 4];
     /// What to call it in an error.
     const NAME: &str;
+    /// The feature bits that this release understands.
+    const FEATURES: u16 = 0;
+
+    /// Those of them that a reader of this value needs.
+    fn features(&self) -> u16 {
+        0
+    }
 
     fn encode(&self) -> Vec<u8> {
         let mut bytes = postcard::to_extend(self, vec![0; HEADER_LEN]).expect("a Vec grows");
@@ -43,7 +50,7 @@ pub trait Enveloped: Serialize + DeserializeOwned {
         let mut header = Header {
             magic: Self::MAGIC,
             version: VERSION.into(),
-            features: 0.into(),
+            features: self.features().into(),
             len: (body.len() as u32).into(),
             body_crc: crc32fast::hash(body).into(),
             header_crc: 0.into(),
@@ -94,7 +101,7 @@ fn header<T: Enveloped>(bytes: &[u8]) -> Result<&Header> {
         .filter(|header| header.magic == T::MAGIC && header.header_crc == header.expected_crc())
         .filter(|header| header.len.get() as usize <= MAX_BODY)
         .ok_or_else(|| Error::damaged(format!("the {} has no valid header", T::NAME)))?;
-    if header.version.get() > VERSION || header.features.get() != 0 {
+    if header.version.get() > VERSION || header.features.get() & !T::FEATURES != 0 {
         return Err(too_new(T::NAME));
     }
     Ok(header)

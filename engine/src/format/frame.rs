@@ -21,15 +21,32 @@ pub struct Frame {
 impl Frame {
     /// All that this epoch adds to the index, in order.
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = Block> {
-        let ranges =
-            if let Work::AppendRanges { entries, .. } = &self.work { &entries[..] } else { &[] };
+        let ranges = match &self.work {
+            Work::AppendRanges { entries, .. } | Work::AppendOnce { entries, .. } => &entries[..],
+            _ => &[],
+        };
         ranges.iter().copied().chain(self.index)
+    }
+
+    /// The members as they would be without this epoch's append, if that is one that can be undone.
+    pub fn members_before(&self) -> Option<Vec<Member>> {
+        let Work::AppendOnce { before, .. } = &self.work else { return None };
+        let mut changed = before.iter().peekable();
+        let restore =
+            |now: &Member| changed.next_if(|old| old.stream == now.stream).unwrap_or(now).clone();
+        Some(self.state.members.iter().map(restore).collect())
     }
 }
 
 impl Enveloped for Frame {
     const MAGIC: [u8; 4] = *b"PLFR";
     const NAME: &str = "frame";
+    /// For `Work::AppendOnce`.
+    const FEATURES: u16 = 1;
+
+    fn features(&self) -> u16 {
+        matches!(self.work, Work::AppendOnce { .. }).into()
+    }
 }
 
 /// What is known of a file after an epoch.
@@ -158,15 +175,46 @@ pub enum Work {
         blocks: Vec<Block>,
         entries: Vec<Block>,
     },
+    /// As `AppendRanges`, with some blocks that are in no stage log. If their bytes cannot be had, the
+    /// next epoch undoes it: the file moves at its old length, and the members go back.
+    AppendOnce {
+        blocks: Vec<Block>,
+        entries: Vec<Block>,
+        /// In file order.
+        unstaged: Vec<Unstaged>,
+        /// The members whose marks it raises, as they were, in the state's order.
+        before: Vec<Member>,
+    },
+}
+
+/// Where the bytes of a block that was not staged are, until its epoch is finished. Its builder has them too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unstaged {
+    /// The block's, in the main file.
+    pub offset: u64,
+    /// The rank whose journal has them, and where.
+    pub holder: RankId,
+    pub stream: StreamId,
+    pub position: u64,
+    /// The rank that has them in memory. It is the holder only if the file has no other.
+    pub keeper: RankId,
 }
 
 impl Work {
-    /// The blocks of an append of either kind.
+    /// The blocks of an append of any kind.
     pub fn appended(&self) -> Option<&[Block]> {
         match self {
-            Self::Append(blocks) | Self::AppendRanges { blocks, .. } => Some(blocks),
+            Self::Append(blocks)
+            | Self::AppendRanges { blocks, .. }
+            | Self::AppendOnce { blocks, .. } => Some(blocks),
             _ => None,
         }
+    }
+
+    /// None for a block that is staged.
+    pub fn unstaged(&self, block: &Block) -> Option<Unstaged> {
+        let Self::AppendOnce { unstaged, .. } = self else { return None };
+        Some(unstaged[unstaged.binary_search_by_key(&block.offset, |it| it.offset).ok()?])
     }
 }
 
@@ -176,12 +224,18 @@ pub struct Block {
     pub offset: u64,
     pub len: u32,
     pub crc: u32,
-    /// The stage log that holds the bytes, and where.
+    /// The stage log that holds the bytes, and where. For unstaged bytes: their builder, and `NOWHERE`.
     pub stager: RankId,
     pub staged_at: u64,
 }
 
 impl Block {
+    pub const NOWHERE: u64 = u64::MAX;
+
+    pub fn new(offset: u64, bytes: &[u8], stager: RankId, staged_at: u64) -> Self {
+        Self { offset, len: bytes.len() as u32, crc: crc32fast::hash(bytes), stager, staged_at }
+    }
+
     pub fn matches(&self, bytes: &[u8]) -> bool {
         bytes.len() == self.len as usize && crc32fast::hash(bytes) == self.crc
     }

@@ -4,7 +4,7 @@
 //! goes in a new variant at the end of its enum, or under a new version.
 
 pub mod envelope;
-mod fields;
+pub(crate) mod fields;
 pub mod frame;
 pub mod index;
 pub mod layout;

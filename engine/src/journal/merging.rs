@@ -32,7 +32,7 @@ pub(crate) struct Backlog {
 #[derive(Default)]
 pub(crate) struct Run {
     pub from: u64,
-    pub records: Vec<RecordInfo>,
+    pub len: u64,
     /// The stamp of the first record that a limit left out.
     pub more: Option<Stamp>,
 }
@@ -135,36 +135,34 @@ impl Journal {
         })
     }
 
-    /// Describes the records from `from` up to `to`, as far as the limits allow and damage left no gap.
+    /// Describes the records in `span` to `each`, as far as the limits allow and damage left no gap.
     pub(crate) fn describe(
         &self,
         id: StreamId,
-        from: u64,
-        to: u64,
-        max_records: usize,
-        max_bytes: u64,
+        span: Range<u64>,
+        (max_records, max_bytes): (u64, u64),
+        mut each: impl FnMut(RecordInfo),
     ) -> Run {
-        let mut run = Run { from, ..Run::default() };
-        let mut next = from;
+        let (mut run, mut count) = (Run { from: span.start, ..Run::default() }, 0);
         loop {
             let paused = self.inner.lock().with(id, |stream, log| {
-                for (count, (position, record)) in stream.records(log, next).enumerate() {
-                    if position >= to {
+                for (position, record) in stream.records(log, run.from + run.len) {
+                    if position >= span.end {
                         break;
                     }
-                    if run.records.is_empty() {
-                        (run.from, next) = (position, position);
+                    if count == 0 {
+                        run.from = position;
                     }
-                    if position != next
-                        || run.records.len() >= max_records
-                        || next - run.from >= max_bytes
+                    if position != run.from + run.len
+                        || count >= max_records
+                        || run.len >= max_bytes
                     {
                         run.more = Some(record.stamp);
                         break;
                     }
-                    run.records.push(record);
-                    next += record.len;
-                    if count == ENTRIES_PER_LOCK {
+                    each(record);
+                    (run.len, count) = (run.len + record.len, count + 1);
+                    if count.is_multiple_of(ENTRIES_PER_LOCK as u64) {
                         return true;
                     }
                 }

@@ -32,6 +32,7 @@ pub use self::lanes::Applicant;
 use self::lanes::Lanes;
 use self::log::Log;
 pub use self::log::{Geometry, HeapStorage, Memory, Storage};
+pub(crate) use self::merging::Run;
 pub use self::records::{Append, MAX_HELD_LINE, MAX_WRITE, More};
 pub use self::recover::Damage;
 pub(crate) use self::spill::Spill;

@@ -34,12 +34,11 @@ pub struct Host {
     pub wall_offset: i64,
 }
 
-/// A record as the owner needs to know it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A record as a builder needs to know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordInfo {
     pub stamp: Stamp,
     pub len: u64,
-    #[serde(with = "postcard::fixint::le")]
     pub crc: u32,
     pub writer: Writer,
 }

@@ -62,12 +62,11 @@ fn open(
 fn merge(journal: &Journal, id: StreamId) -> Vec<String> {
     let (mut records, end) = (Vec::new(), journal.cut(id, 0, Stamp::MAX, false).unwrap());
     loop {
-        let run = journal.describe(id, 0, end, usize::MAX, u64::MAX);
-        if run.records.is_empty() {
+        let (mut position, run) = journal.list(id, 0..end);
+        if run.is_empty() {
             return records;
         }
-        let mut position = run.from;
-        for record in run.records {
+        for record in run {
             let bytes = journal.read(id, position, record.len as usize).unwrap();
             assert_eq!(crc32fast::hash(&bytes), record.crc);
             records.push(String::from_utf8(bytes).unwrap());
@@ -130,4 +129,12 @@ impl Fixture {
 fn errno(outcome: Result<(), Refusal>) -> Errno {
     let Err(Refusal::Failed(error)) = outcome else { panic!("no failure, but {outcome:?}") };
     error.errno()
+}
+
+impl Journal {
+    /// The position of the first record in `span`, and the records from there on.
+    pub(crate) fn list(&self, id: StreamId, span: std::ops::Range<u64>) -> (u64, Vec<RecordInfo>) {
+        let mut records = Vec::new();
+        (self.describe(id, span, (u64::MAX, u64::MAX), |record| records.push(record)).from, records)
+    }
 }

@@ -1,7 +1,10 @@
 //! A holder's side of an epoch: answers cuts and builders from the journal, and sets aside the records that
 //! can no longer join their file.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use bytes::Bytes;
 use futures::future::OptionFuture;
@@ -11,9 +14,10 @@ use super::route::Router;
 use super::spills;
 use super::table::{Member, Members};
 use crate::env::Env;
-use crate::epoch::{Fetched, Limits, Standing, Summary, Window, digest};
+use crate::epoch::{Fetched, Limits, Packer, Standing, Summary, Window, digest};
 use crate::format::frame::Moment;
 use crate::format::layout::Name;
+use crate::journal::Run;
 use crate::peers::Wait;
 use crate::settings::MAX_BLOCK;
 use crate::store::Op;
@@ -80,13 +84,11 @@ async fn sum_up(
         }
         member.state.with(|state| state.checked_to = to);
     }
-    let run = env.journal.describe(stream, from, to, records as usize, bytes);
-    let (from, more, digests) = (run.from, run.more, digest(&run.records, terms.grain));
-    let len = digests.iter().map(|digest| digest.bytes).sum();
-    let bytes = (1..=terms.inline).contains(&len).then(|| spills::read(env, &member, from, len));
-    let (host, records) = (member.info.host.name.clone(), run.records);
-    let bytes = OptionFuture::from(bytes).await.transpose()?;
-    let fetched = bytes.map(|bytes| Fetched { host, from, records, bytes });
+    let mut digests = Vec::new();
+    let sum = |record| digest(&mut digests, record, terms.grain);
+    let Run { from, len, more } = env.journal.describe(stream, from..to, (records, bytes), sum);
+    let fetched = (1..=terms.inline).contains(&len).then(|| pack(env, &member, from, len, len));
+    let fetched = OptionFuture::from(fetched).await.transpose()?;
     Ok(Some(Summary { stream, standing, from, digests, more, fetched, date, placed }))
 }
 
@@ -119,12 +121,19 @@ pub async fn fetch(router: &Router, key: FileKey, window: Window, most: u64) -> 
     let position = |time| Some(env.journal.cut(stream, from, time, false)?.min(to).max(from));
     let from = after.map_or(Some(from), position).ok_or_else(gone)?;
     let len = position(until).ok_or_else(gone)?.saturating_sub(from);
-    let records = env.journal.describe(stream, from, from + len, usize::MAX, u64::MAX).records;
-    if records.iter().map(|record| record.len).sum::<u64>() != len {
+    pack(env, &member, from, len, most).await.map(Reply::Fetched)
+}
+
+/// The records that make `len` bytes from a position on, with those bytes if they are at `most` so many.
+async fn pack(env: &Env, member: &Member, from: u64, len: u64, most: u64) -> Result<Fetched> {
+    let (info, mut packer) = (&member.info, Packer::default());
+    let push = |record| packer.push(record);
+    if env.journal.describe(info.id, from..from + len, (u64::MAX, u64::MAX), push).len != len {
         return Err(gone());
     }
-    let bytes = spills::read(env, &member, from, if len <= most { len } else { 0 }).await?;
-    Ok(Reply::Fetched(Fetched { host: member.info.host.name.clone(), from, records, bytes }))
+    let bytes = spills::read(env, member, from, if len <= most { len } else { 0 }).await?;
+    let once = env.settings.rules.write_once(Path::new(OsStr::from_bytes(&info.path)));
+    Ok(Fetched { host: info.host.name.clone(), from, once, records: packer.finish(), bytes })
 }
 
 pub async fn read(

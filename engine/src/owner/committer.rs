@@ -5,8 +5,9 @@ use std::rc::Rc;
 use rustix::io::Errno;
 
 use super::main_file::MainFile;
-use super::phases::{Decided, Durable, Halt, Saved, Staged, Tip};
+use super::phases::{Decided, Durable, Halt, Staged, Tip, Written};
 use super::requests::Requests;
+use super::saving::{Saved, save_undone};
 use crate::env::Env;
 use crate::epoch::{Progress, Proposed, Rows, Step, check, recover};
 use crate::format::envelope::Enveloped;
@@ -195,9 +196,9 @@ impl Committer {
         Ok(())
     }
 
-    /// Follows the recovery table until the head's work is on stable storage.
-    async fn write(&mut self) -> Result<(), Halt> {
-        let (env, mut repeated) = (self.env.clone(), false);
+    /// Follows the recovery table until the head's work is on stable storage. Says whether it was undone.
+    async fn write(&mut self) -> Result<bool, Halt> {
+        let (env, mut repeated, mut undone) = (self.env.clone(), false, false);
         loop {
             let durable = match &mut self.reached {
                 Reached::Decided(decided) => {
@@ -205,7 +206,7 @@ impl Committer {
                     continue;
                 }
                 Reached::Durable(durable) => durable,
-                Reached::Written => return Ok(()),
+                Reached::Written => return Ok(false),
             };
             let (tip, reserved) = (&self.tip, self.reserved.as_ref().filter(|it| !it.is_fenced()));
             let writers = durable.writers(reserved.is_some());
@@ -217,7 +218,13 @@ impl Committer {
                 Step::Write => {
                     let ticket = reserved.ok_or(Halt::Deposed)?.ticket;
                     self.untidy |= matches!(tip.frame.work, Work::Move { .. });
-                    if durable.write(&env, tip, ticket, &mut self.outside).await? {
+                    let written = durable.write(&env, tip, ticket, &mut self.outside).await?;
+                    if written == Written::Lacking {
+                        Box::pin(self.undo()).await?;
+                        undone = true;
+                        continue;
+                    }
+                    if written == Written::Aside {
                         // The members must hear of it before they free those records.
                         let notice = self.requests.notices(tip);
                         let legs = tip.audience(env.me, |to| Request::Unwritten(notice(to)));
@@ -228,12 +235,12 @@ impl Committer {
                 // It was fenced from the frame that it has only just decided.
                 _ if std::mem::replace(&mut repeated, true) => return Err(Halt::Deposed),
                 step @ (Step::Repeat | Step::Move) => {
-                    let Frame { state, work, index, .. } = &tip.frame;
                     let (path, ranks) =
-                        (String::from_utf8_lossy(&state.path), durable.unconfirmed());
+                        (String::from_utf8_lossy(&tip.frame.state.path), durable.unconfirmed());
                     let message =
                         format!("finishing an epoch of {path:?} that the ranks {ranks:?} have not");
-                    let mut next = Proposed { work: work.clone(), index: *index, ..self.propose() };
+                    let mut next = self.propose();
+                    next.repeat(&self.tip.frame);
                     next.date = self.date;
                     if step == Step::Move {
                         next.work = self.prepare_move(&mut next.state).await?;
@@ -249,11 +256,24 @@ impl Committer {
             let name = MainFile::new(&env, self.tip.file).name(&self.tip.frame.state)?;
             let _ = env.disk.store().on(&name, Op::Date(name.clone(), date)).await;
         }
-        Ok(())
+        Ok(undone)
     }
 
-    async fn finish(&mut self) -> Result<(), Halt> {
-        self.write().await?;
+    /// Decides an epoch that gives the head's records back to their streams. Its writers may yet wake, so
+    /// their range stays theirs, in the old inode. This rank decided the head, so nobody has finished it.
+    async fn undo(&mut self) -> Result<(), Halt> {
+        let (env, mut next) = (self.env.clone(), self.propose());
+        self.verify().await?;
+        let size = MainFile::new(&env, self.tip.file).stat(&next.state).await?.size;
+        next.undo(&self.tip.frame, size);
+        next.work = self.prepare_move(&mut next.state).await?;
+        save_undone(&env, &self.tip, next.state.len).await?;
+        self.decide(next.into()).await
+    }
+
+    /// Says whether the head's epoch was undone instead.
+    async fn finish(&mut self) -> Result<bool, Halt> {
+        let undone = self.write().await?;
         if !self.tip.head.is_finished() {
             // Not synced: if it is lost, the next owner finds the work done.
             self.swap(Head { phase: Phase::Done, ..self.tip.head }).await?;
@@ -263,12 +283,12 @@ impl Committer {
         {
             self.sweep(&listing).await;
         }
-        Ok(())
+        Ok(undone)
     }
 
     /// Finishes the head's epoch, and answers those who waited for it.
     pub async fn conclude(&mut self, progress: Progress) -> Result<(), Halt> {
-        self.finish().await?;
+        let progress = if self.finish().await? { Progress::default() } else { progress };
         self.requests.announce(&self.tip, progress, true).await;
         Ok(())
     }

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures::future::{join, join_all};
-use rustix::io::Errno;
 
 use super::main_file::MainFile;
+use super::saving::{Saved, save};
 use crate::backing::is_foreign;
 use crate::env::Env;
 use crate::epoch::{Proposed, Writers};
-use crate::format::frame::{Block, EditId, Frame, Work};
+use crate::format::frame::{Block, EditId, Frame, Unstaged, Work};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::store::{Op, Output};
-use crate::wire::{Leg, Request, Ticket};
+use crate::wire::{Leg, Reply, Request, Ticket};
 use crate::{Error, File, RankId, Result};
 
 /// Why an epoch ended early.
@@ -96,11 +96,14 @@ impl Decided {
 
 pub struct Durable(Decided);
 
-/// A file in `lost+found`, with the offset and checksum of what was last added to it.
-pub struct Saved {
-    name: Name,
-    len: u64,
-    last: (u64, u32),
+/// How an owner's own attempt at an epoch's work has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Written {
+    Whole,
+    /// Its records went to `lost+found`, since the file was truncated from outside.
+    Aside,
+    /// Unstaged bytes are neither in the file nor with any rank that answers.
+    Lacking,
 }
 
 impl Durable {
@@ -133,20 +136,22 @@ impl Durable {
         if written { indexed.map(|()| true) } else { Ok(false) }
     }
 
-    /// Does all of the work, by the leave of `ticket`. Says whether its records went to `lost+found`.
+    /// Does all of the work, by the leave of `ticket`.
     pub async fn write(
         &self,
         env: &Env,
         tip: &Tip,
         ticket: Ticket,
         outside: &mut Option<Saved>,
-    ) -> Result<bool> {
+    ) -> Result<Written> {
         let (main, state) = (MainFile::new(env, tip.file), &tip.frame.state);
-        let mut unwritten = false;
+        let mut written = Written::Whole;
         match &tip.frame.work {
             Work::None => {}
-            Work::Append(blocks) | Work::AppendRanges { blocks, .. } => {
-                unwritten = write_blocks(env, (ticket, tip), blocks, Some(outside)).await?
+            Work::Append(blocks)
+            | Work::AppendRanges { blocks, .. }
+            | Work::AppendOnce { blocks, .. } => {
+                written = write_blocks(env, (ticket, tip), blocks, Some(outside)).await?
             }
             Work::Overwrite(block) => _ = write_blocks(env, (ticket, tip), &[*block], None).await?,
             Work::Truncate => {
@@ -155,18 +160,18 @@ impl Durable {
             }
             Work::Move { old } => main.finish_move(state, *old).await?,
         }
-        write_index(env, tip, false).await.map(|()| unwritten)
+        write_index(env, tip, false).await.map(|()| written)
     }
 }
 
 /// For an append, bytes that someone else has put in a block's place are first added to `outside`. If the
-/// file no longer reaches the first block, they all go to `lost+found` instead, and this says so.
+/// file no longer reaches the first block, they all go to `lost+found` instead.
 async fn write_blocks(
     env: &Env,
     (ticket, tip): (Ticket, &Tip),
     blocks: &[Block],
     mut outside: Option<&mut Option<Saved>>,
-) -> Result<bool> {
+) -> Result<Written> {
     let (main, state) = (MainFile::new(env, ticket.file), &tip.frame.state);
     let (name, size) = (main.name(state)?, main.stat(state).await?.size);
     let cut_short = outside.is_some() && blocks.first().is_some_and(|block| size < block.offset);
@@ -175,18 +180,24 @@ async fn write_blocks(
         let _memory = env.stage.buffers.acquire(2 * u64::from(block.len)).await;
         let mut found = main.read(state, block).await?;
         // Matching bytes are written all the same: after a failed sync they may be in a cache only.
-        let bytes =
-            if block.matches(&found) { found.clone() } else { env.stage.read(block).await? };
+        let bytes = match tip.frame.work.unstaged(block) {
+            _ if block.matches(&found) => found.clone(),
+            None => env.stage.read(block).await?,
+            Some(at) => match ask_for(env, tip.file, block, at).await {
+                Some(bytes) => bytes,
+                None => return Ok(Written::Lacking),
+            },
+        };
         if cut_short {
             let kind = ("unwritten", "was truncated from outside");
-            save(env, (tip, block), kind, bytes, &mut unwritten).await?;
+            save(env, (tip, block.offset), kind, bytes, &mut unwritten).await?;
             continue;
         }
         if let Some(outside) = &mut outside {
             // While the file ends before the block does, more may come from outside.
             if found.len() < bytes.len() {
                 let extents = vec![(block.offset, bytes.clone())];
-                let append = Op::Append { name: name.clone(), extents };
+                let append = Op::Append { name: name.clone(), extents, staged: None };
                 if let Output::Done = env.stage.write(ticket, append).await? {
                     continue;
                 }
@@ -194,39 +205,26 @@ async fn write_blocks(
             }
             if is_foreign(&found, &bytes) {
                 let kind = ("outside", "was written to from outside");
-                save(env, (tip, block), kind, without_room(found, &bytes), outside).await?;
+                save(env, (tip, block.offset), kind, without_room(found, &bytes), outside).await?;
             }
         }
         env.stage.write(ticket, Op::write(name.clone(), block.offset, bytes)).await?;
     }
-    Ok(cut_short)
+    Ok(if cut_short { Written::Aside } else { Written::Whole })
 }
 
-/// Adds bytes that were in a block's place, or bound for it, to the file `saved` or else to a new one.
-async fn save(
-    env: &Env,
-    (tip, block): (&Tip, &Block),
-    (kind, what_happened): (&str, &str),
-    bytes: Bytes,
-    saved: &mut Option<Saved>,
-) -> Result<()> {
-    let (last, len) = ((block.offset, crc32fast::hash(&bytes)), bytes.len() as u64);
-    if saved.as_ref().is_some_and(|saved| saved.last == last) {
-        return Ok(());
+/// The bytes of an unstaged block, from whichever rank still has them.
+async fn ask_for(env: &Env, file: File, block: &Block, at: Unstaged) -> Option<Bytes> {
+    let mut ranks = vec![env.me, at.holder, at.keeper, block.stager];
+    ranks.dedup();
+    let request = Request::Read(file.key, at.stream, at.position, block.len.into());
+    for rank in ranks {
+        match env.peers.call(rank, request.clone()).await {
+            Ok(Reply::Bytes(bytes)) if block.matches(&bytes) => return Some(bytes),
+            _ => {}
+        }
     }
-    // After a later epoch, the place may rightly have other bytes, or none.
-    if env.disk.store().head(tip.file).await?.found() != Some(tip.head) {
-        return Err(Error::new(Errno::AGAIN, "another rank has taken the epoch over"));
-    }
-    let state = &tip.frame.state;
-    let detail = format_args!("{:.16}.{kind}.{}.{:08x}.{:.8}", state.id, last.0, last.1, env.me);
-    let (name, at) =
-        saved.take().map_or((Name::lost(&state.path, detail), 0), |it| (it.name, it.len));
-    env.disk.run(Op::create(name.clone(), at, bytes)).await?;
-    env.disk.run(Op::SyncName(name.clone())).await?;
-    env.report.set_aside(&state.path, what_happened, &name, len);
-    *saved = Some(Saved { name, len: at + len, last });
-    Ok(())
+    None
 }
 
 /// What was found in a block's place, less the room that was made for it: zeros, and perhaps its last byte.

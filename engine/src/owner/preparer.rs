@@ -136,8 +136,9 @@ impl Preparer {
         let unit = Limits { bytes, records: settings.epoch_records };
         // The cut of a crowd costs more, so its epochs have that much for each builder.
         let limits = |builders: usize| unit.times(if crowd { builders as u64 } else { 1 });
-        let each =
-            Limits { bytes, records: (limits(most).records / members as u64).max(MIN_RECORDS) };
+        // Some members may have far more than their part. In a crowd that evens out.
+        let records = limits(most).records / if crowd { members as u64 } else { 1 };
+        let each = Limits { bytes, records: records.max(MIN_RECORDS) };
         let grain =
             (bytes * members as u64 / MAX_DIGESTS).max(settings.stripe.max(settings.block / 4));
         let inline = if crowd { 0 } else { settings.block / INLINE_PARTS / members as u64 };
@@ -149,6 +150,12 @@ impl Preparer {
             (proposed.state.len, limits(builders.len()), (settings.stripe, grain));
         let Division { ranges, horizon } = divide(&inputs, len, &builders, limits, sizes);
         let (mut orders, mut sequence) = (BTreeMap::new(), Vec::new());
+        // Each builder's keeper is the next, so that they share the load.
+        let holders = inputs.iter().map(|input| input.holder);
+        let keeper = |builder| {
+            let later = builders.iter().copied().skip_while(|rank| *rank != builder);
+            later.chain([env.me]).chain(holders.clone()).find(|rank| *rank != builder)
+        };
         for (builder, range, members) in ranges {
             let order = orders.entry(builder).or_insert_with(|| ByTime {
                 file: self.file,
@@ -156,6 +163,7 @@ impl Preparer {
                 to_wall: env.journal.host().wall_offset,
                 limits: unit.times(LEEWAY),
                 inline: if crowd && builder != env.me { 0 } else { settings.block },
+                keeper: keeper(builder),
                 ranges: Vec::new(),
             });
             order.ranges.push(range);

@@ -312,13 +312,15 @@ impl Owner<'_> {
         for count in 1.. {
             let Proposed { progress, partial, attended, .. } = staged.proposed;
             let appends = !staged.builders.is_empty();
+            let added =
+                staged.proposed.state.len.saturating_sub(self.committer.tip.frame.state.len);
             self.deserted = !attended;
             self.committer.decide(staged).await?;
             if appends {
                 self.preparer.note_room(true);
             }
             self.committer.admit();
-            let busy = partial
+            let busy = (partial || (appends && added >= self.env.settings.block))
                 && count < MAX_PIPELINED
                 && self.committer.requests.next_edit(self.file).is_none();
             let next = OptionFuture::from(busy.then(|| {

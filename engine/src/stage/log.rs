@@ -46,9 +46,9 @@ pub struct Log {
 
 impl Log {
     /// Only the reserve can run out.
-    fn allocate(&mut self, zone: Zone, bytes: &Bytes) -> Option<Range<u64>> {
+    fn allocate(&mut self, zone: Zone, lead: u64, bytes: &Bytes) -> Option<Range<u64>> {
         let (len, mut at) =
-            ((bytes.len().max(1) as u64).next_multiple_of(PAGE), zone.range().start);
+            ((lead + bytes.len().max(1) as u64).next_multiple_of(PAGE), zone.range().start);
         for (start, end) in &self.used {
             if *start >= at + len {
                 break;
@@ -78,7 +78,7 @@ impl Log {
     }
 
     pub fn cached(&self, at: u64) -> Option<Bytes> {
-        self.cache.get(&at).cloned()
+        self.cache.get(&(at / PAGE * PAGE)).cloned()
     }
 
     /// How short the file may be cut.
@@ -91,16 +91,25 @@ impl Log {
 pub struct Extent {
     log: Shared<Log>,
     range: Range<u64>,
+    /// How far into its first page the bytes start.
+    lead: u64,
 }
 
 impl Extent {
-    pub(super) fn new(log: &Shared<Log>, zone: Zone, bytes: &Bytes) -> Option<Rc<Self>> {
-        let range = log.with(|log| log.allocate(zone, bytes))?;
-        Some(Rc::new(Self { log: log.clone(), range }))
+    /// Bytes of several pages lie in them as they will at `offset` in the main file, so that they can be cloned.
+    pub(super) fn new(
+        log: &Shared<Log>,
+        zone: Zone,
+        offset: u64,
+        bytes: &Bytes,
+    ) -> Option<Rc<Self>> {
+        let lead = if bytes.len() as u64 > PAGE { offset % PAGE } else { 0 };
+        let range = log.with(|log| log.allocate(zone, lead, bytes))?;
+        Some(Rc::new(Self { log: log.clone(), range, lead }))
     }
 
     pub(super) fn at(&self) -> u64 {
-        self.range.start
+        self.range.start + self.lead
     }
 }
 

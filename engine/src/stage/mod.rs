@@ -4,6 +4,7 @@
 //! No timeout ends a reservation, since the owner may be suspended just before deciding. Only news that
 //! the file has finished a late enough epoch does. Where that news does not come, the rank asks for it.
 
+mod kept;
 mod log;
 
 use std::collections::BTreeMap;
@@ -13,20 +14,24 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustix::io::Errno;
 
+use self::kept::{Copy, Kept};
 pub use self::log::{Extent, Zone};
 use self::log::{Log, RESERVE};
-use crate::format::frame::Block;
+use crate::format::frame::{Block, Unstaged};
 use crate::format::layout::Name;
 use crate::format::listing::{Head, Item};
 use crate::operations::Operations;
 use crate::report::Report;
 use crate::runtime::{Permit, Runtime, Semaphore, Shared, Signal};
+use crate::settings::Settings;
 use crate::store::{Disk, Known, Op, Output};
 use crate::wire::Ticket;
 use crate::{Epoch, Error, File, RankId, Result, Stamp};
 
 /// Memory for blocks on their way to or from the stage log.
 const BUFFER_BYTES: u64 = 32 << 20;
+/// Blocks' worth of unstaged bytes. Past that, they are staged after all.
+const KEPT_BLOCKS: u64 = 16;
 
 pub struct Stage {
     me: RankId,
@@ -38,9 +43,13 @@ pub struct Stage {
     /// How often the log has been made, and how many of those times its name is durable for.
     names: Shared<(u64, u64)>,
     reservations: Shared<BTreeMap<Ticket, Reservation>>,
+    /// What the backing may yet copy to a main file, so that no other bytes can ever go there. A backing
+    /// stops copying at its first failure.
+    forfeited: Shared<Vec<Rc<Extent>>>,
     /// Raised with each new reservation.
     pub reserved: Signal,
     pub buffers: Semaphore,
+    pub kept: Kept,
 }
 
 /// Bytes that have their room in the stage log, and are yet to be written there.
@@ -58,6 +67,8 @@ struct Reservation {
     until: Epoch,
     since: Stamp,
     extents: Vec<Rc<Extent>>,
+    /// By their offsets in the main file.
+    copies: BTreeMap<u64, Rc<Copy>>,
     /// What a builder is to write, and what of that it has left to be staged with the frame.
     share: Vec<Block>,
     deferred: Vec<Filling>,
@@ -84,6 +95,12 @@ impl Reserved {
         self.stage.with(self.ticket, |it| it.extents.push(extent.clone()));
     }
 
+    /// Keeps unstaged bytes until the reservation ends. Says whether there was room.
+    pub fn keep_copy(&self, at: &Unstaged, bytes: &Bytes) -> bool {
+        let Some(copy) = self.stage.kept.add(self.ticket.file.key, at, bytes) else { return false };
+        self.stage.with(self.ticket, |it| it.copies.insert(at.offset, copy)).is_some()
+    }
+
     pub fn set_share(&self, share: Vec<Block>, deferred: Vec<Filling>) {
         self.stage.with(self.ticket, |it| (it.share, it.deferred) = (share, deferred));
     }
@@ -99,13 +116,22 @@ impl Drop for Reserved {
     }
 }
 
+pub fn taken_over() -> Error {
+    Error::new(Errno::AGAIN, "another rank has taken the epoch over")
+}
+
 fn tickets(file: File) -> RangeInclusive<Ticket> {
     Ticket { file, serial: 0 }..=Ticket { file, serial: u64::MAX }
 }
 
 impl Stage {
-    pub fn new(me: RankId, runtime: Runtime, disk: Operations, report: Report) -> Rc<Self> {
-        let (log, shrunk, reservations, reserved, names) = Default::default();
+    pub fn new(
+        (me, settings): (RankId, &Settings),
+        runtime: Runtime,
+        disk: Operations,
+        report: Report,
+    ) -> Rc<Self> {
+        let (log, shrunk, reservations, reserved, names, forfeited) = Default::default();
         let buffers = Semaphore::new(BUFFER_BYTES);
         Rc::new(Self {
             me,
@@ -117,7 +143,9 @@ impl Stage {
             reservations,
             reserved,
             names,
+            forfeited,
             buffers,
+            kept: Kept::new(KEPT_BLOCKS * settings.block),
         })
     }
 
@@ -146,10 +174,8 @@ impl Stage {
         self.shrunk.until(|| !self.log.with(|log| log.shrinking)).await;
         let full =
             || Error::new(Errno::NOSPC, "the backing is full, and so is this rank's reserve");
-        let extent = Extent::new(&self.log, zone, &bytes).ok_or_else(full)?;
-        let (len, crc) = (bytes.len() as u32, crc32fast::hash(&bytes));
-        let block = Block { offset, len, crc, stager: self.me, staged_at: extent.at() };
-        Ok(Filling { block, extent, bytes })
+        let extent = Extent::new(&self.log, zone, offset, &bytes).ok_or_else(full)?;
+        Ok(Filling { block: Block::new(offset, &bytes, self.me, extent.at()), extent, bytes })
     }
 
     /// Keeps the extents until the write returns. Their reservations may end meanwhile, and a slow write
@@ -182,7 +208,11 @@ impl Stage {
     }
 
     /// The bytes of a block of this rank's share. Only [`Stage::write`] can tell that they still were.
-    pub async fn read_own(&self, block: &Block) -> Result<Bytes> {
+    pub async fn read_own(&self, ticket: Ticket, block: &Block) -> Result<Bytes> {
+        if block.staged_at == Block::NOWHERE {
+            let copy = self.with(ticket, |it| Some(it.copies.get(&block.offset)?.bytes.clone()));
+            return copy.flatten().ok_or_else(taken_over);
+        }
         match self.log.with(|log| log.cached(block.staged_at)) {
             Some(bytes) => Ok(bytes),
             None => self.read(block).await,
@@ -249,10 +279,14 @@ impl Stage {
     /// Changes a main file. Every change goes through here, so that a fence is sure to stop it.
     pub async fn write(&self, ticket: Ticket, op: Op) -> Result<Output> {
         let begun = self.with(ticket, |it| (!it.fenced).then(|| it.writing += 1)).flatten();
-        begun.ok_or_else(|| Error::new(Errno::AGAIN, "another rank has taken the epoch over"))?;
+        begun.ok_or_else(taken_over)?;
         let (started, len) = (self.runtime.now(), op.size());
         let outcome = self.disk.perform(op).await;
-        self.with(ticket, |it| it.writing -= 1);
+        let extents = self.with(ticket, |it| {
+            it.writing -= 1;
+            matches!(outcome, Ok(Output::Astray)).then(|| it.extents.clone())
+        });
+        self.forfeited.with(|all| all.extend(extents.into_iter().flatten().flatten()));
         self.release(ticket.file, |_, _| false);
         self.report.count(started, |counters, ns| {
             counters.aggregated_bytes += if matches!(outcome, Ok(Output::Done)) { len } else { 0 };

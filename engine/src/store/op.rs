@@ -44,6 +44,9 @@ pub enum Op {
     Append {
         name: Name,
         extents: Vec<(u64, Bytes)>,
+        /// A stage log, and where it has each extent, if it does. The backing may copy from there, and
+        /// gives [`Output::Astray`] if that has failed and may yet take effect.
+        staged: Option<(Name, Vec<Option<u64>>)>,
     },
     /// Sets a file's length, and syncs it.
     SetLen {
@@ -122,6 +125,7 @@ pub enum Output {
     Bytes(Bytes),
     Path(Option<Vec<u8>>),
     Occupied,
+    Astray,
 }
 
 impl Op {

@@ -1,5 +1,6 @@
 //! What ranks say to each other. No message holds a path, and every request may safely be repeated.
 
+mod legs;
 pub mod rounds;
 
 use std::time::Duration;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use self::rounds::{Part, Placing};
 use crate::clock::Estimate;
 use crate::epoch::{Fetched, Limits, Range, Share, Summary, Window};
-use crate::format::frame::{Block, EditId, Member, Moment, Pin};
+use crate::format::frame::{Block, EditId, Member, Moment, Pin, Unstaged};
 use crate::format::listing::Head;
 use crate::journal::Tally;
 use crate::{Date, Epoch, Error, File, FileKey, RankId, Result, Stamp, StreamId};
@@ -34,6 +35,16 @@ enum Undecodable {}
 impl Message {
     pub(crate) fn new(call: u64, body: Body) -> Self {
         Self(Versioned::V2(call, body))
+    }
+
+    /// The bytes of records that make most of a large message. A driver may carry them apart from the rest,
+    /// which saves copying them twice.
+    pub fn bulk(&mut self) -> Option<&mut Bytes> {
+        match &mut self.0 {
+            Versioned::V2(_, Body::Request(Request::Keep(.., bytes)))
+            | Versioned::V2(_, Body::Reply { reply: Ok(Reply::Bytes(bytes)), .. }) => Some(bytes),
+            _ => None,
+        }
     }
 
     pub(crate) fn open(self) -> (u64, Body) {
@@ -67,6 +78,7 @@ pub enum Request {
     Relay {
         root: RankId,
         depth: u32,
+        #[serde(with = "legs")]
         legs: Vec<Leg>,
     },
     /// To an owner.
@@ -99,8 +111,10 @@ pub enum Request {
 
     /// From a builder to the holder of a stream. The bytes come too, if there are at most so many.
     Fetch(FileKey, Window, u64),
-    /// Bytes from a position, and how many.
+    /// Bytes from a position, and how many. A rank that keeps just those can answer too.
     Read(FileKey, StreamId, u64, u64),
+    /// From a builder that is the holder of unstaged bytes: keep them until this epoch is finished.
+    Keep(File, Epoch, Unstaged, Bytes),
 
     /// From an owner to the rank that wants an edit: may this epoch make it?
     Bind(Binding),
@@ -121,7 +135,7 @@ impl Request {
         Some(match self {
             Self::Job(file, _) | Self::Petition(file, _) | Self::WriteEntry(file, ..) => file.key,
             Self::Gone { file, .. } | Self::Made(file, _) | Self::Cut(Cut { file, .. }) => file.key,
-            Self::Measure(file, _) | Self::Extents(file, _) => file.key,
+            Self::Measure(file, _) | Self::Extents(file, _) | Self::Keep(file, ..) => file.key,
             Self::Notice(notice) | Self::Unwritten(notice) => notice.file.key,
             Self::Write(ticket, ..) | Self::Discard(ticket) => ticket.file.key,
             Self::Build(order) => match &**order {
@@ -303,7 +317,7 @@ pub struct Cut {
     pub fence: Option<Epoch>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     /// The most to sum up for a stream. With none, the owner means to drop the records.
     pub limits: Option<Limits>,
@@ -364,6 +378,8 @@ pub struct ByTime {
     pub limits: Limits,
     /// An index entry of up to this length goes to the owner, to be staged with the frame.
     pub inline: u64,
+    /// The rank to keep those of the builder's own records that it does not stage.
+    pub keeper: Option<RankId>,
     pub ranges: Vec<Range>,
 }
 

@@ -60,6 +60,7 @@ impl World {
             ((excusable || removed) && is_record(name))
                 || (tampered && !name.starts_with("index."))
                 || revived(name)
+                || (name.contains(".undone.") && self.scenario.climate != Climate::Calm)
                 || is_piece(name)
         };
         assert!(lost.iter().all(expected), "lost+found has {lost:?}");

@@ -111,7 +111,7 @@ impl Client {
             Op::SyncName(name) => {
                 self.lookup(server, name, now).and(parent(server, name)).map(|dir| (dir, TOP))?
             }
-            Op::Append { name, extents } => {
+            Op::Append { name, extents, .. } => {
                 let file = self.lookup(server, name, now)?;
                 (file, make_room(server, file, extents)?.into())
             }
@@ -187,7 +187,7 @@ impl Client {
                 let bytes = server.inodes[first].read(*offset as usize, *len);
                 return Ok(Output::Bytes(bytes.to_vec().into()));
             }
-            Op::Write { name, extents, .. } | Op::Append { name, extents } => {
+            Op::Write { name, extents, .. } | Op::Append { name, extents, .. } => {
                 for (offset, bytes) in extents {
                     let (offset, size) = (*offset as usize, server.inodes[first].bytes.len());
                     let room = if server.full { size.saturating_sub(offset) } else { usize::MAX };

@@ -87,6 +87,7 @@ impl World {
             operations: BTreeMap::new(),
             staging: BTreeMap::new(),
             writing: Default::default(),
+            astray: None,
             timeout: None,
             stopped_cleanly: false,
         });

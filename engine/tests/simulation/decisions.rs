@@ -10,6 +10,7 @@ use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Head, Item, Phase};
 use plaitfs_engine::{FileId, FileKey, RankId};
 
+use crate::scenario::Climate;
 use crate::server::Server;
 use crate::world::World;
 
@@ -56,11 +57,24 @@ impl World {
     pub fn note_decision(&mut self, daemon: usize, op: &Op) {
         let Op::Rename { from, to } = op else { return };
         let Some(((_, old), (key, new))) = head(from).zip(head(to)) else { return };
-        if new.epoch == old.epoch || self.scenario.edit == 0.0 {
+        if new.epoch == old.epoch {
             return;
         }
         let Frame { state, work, writers, .. } =
             staged(&self.server, new.rank, new.at).expect("a head names a frame that is not there");
+        let last = (!old.is_finished()).then(|| staged::<Frame>(&self.server, old.rank, old.at));
+        if let Some(Frame { work: Work::AppendOnce { unstaged, .. }, state: was, .. }) =
+            last.flatten()
+        {
+            if let Work::AppendOnce { .. } = work {
+                self.reached.insert("another rank finishes an unstaged append");
+            } else if was.edits == state.edits {
+                self.reached.insert("an unstaged append is undone");
+                let alone = unstaged.iter().any(|it| it.keeper == it.holder);
+                let excused = alone || self.scenario.climate == Climate::Stormy;
+                assert!(excused, "the loss of one rank has cost a copy of the file");
+            }
+        }
         let Some((id, pin)) = state.edits.last().zip(state.pin) else { return };
         if self.decisions.latest.insert(state.id, id.0) == Some(id.0) {
             return;

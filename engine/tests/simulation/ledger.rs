@@ -297,8 +297,11 @@ impl Ledger {
     }
 
     fn is_in_lost(&self, record: &Record, server: &Server, chosen: impl Fn(&str) -> bool) -> bool {
+        // What an undone epoch had written excuses nothing: its journals still owe those records.
         let entries = server.inodes[server.top(LOST)].entries.iter();
-        let files = entries.filter(|(name, _)| chosen(name)).map(|(_, file)| file);
+        let files = entries
+            .filter(|(name, _)| chosen(name) && !name.contains(".undone."))
+            .map(|(_, file)| file);
         let mut lines =
             files.flat_map(|file| server.inodes[*file].bytes.split_inclusive(|b| *b == b'\n'));
         lines.any(|line| line == record.bytes)

@@ -40,7 +40,10 @@ const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
 
 /// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
-const RARE_PATHS: [&str; 9] = [
+const RARE_PATHS: [&str; 12] = [
+    "a copy goes astray",
+    "an unstaged append is undone",
+    "another rank finishes an unstaged append",
     "a record outgrows the journal",
     "a size counts unmerged records",
     "a file at rest is overwritten directly",

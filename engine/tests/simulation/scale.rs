@@ -141,11 +141,10 @@ fn simulate(ranks: usize, burst: usize, vary: fn(&mut Scenario)) -> Report {
         scenario.calm();
         *scenario = Scenario {
             nodes: ranks,
-            settings: (&plaitfs_config::Config::default().merge).into(),
+            settings: (&plaitfs_config::Config::default()).into(),
             geometry: Geometry { segment_len: 4096, max_segments: 64 },
             net_latency: 50 * MICRO,
             disk_latency: 2 * MILLI,
-            metered: true,
             ..scenario.clone()
         };
         vary(scenario);

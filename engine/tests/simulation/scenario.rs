@@ -1,8 +1,10 @@
 //! What a seed decides before the run starts: the cluster, the workload, and which faults there are.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use fastrand::Rng;
+use plaitfs_config::{Config, Environment, FileRules, Flags};
 use plaitfs_engine::journal::Geometry;
 use plaitfs_engine::protocol::{Settings, Tree};
 
@@ -64,17 +66,28 @@ pub struct Scenario {
     pub long: f64,
     /// Whether there are ordered rounds and takes too.
     pub sharing: bool,
+    /// Whether the backing takes a builder's bytes from its stage log.
+    pub copies: bool,
     pub through: Option<Cache>,
     /// A [kind](crate::syncs::kind) of sync that the backing leaves out.
     pub skipped_sync: Option<String>,
     pub trace: bool,
-    /// Whether to count each daemon's traffic.
-    pub metered: bool,
 }
 
 /// Most runs lack most kinds of trouble, so that one kind does not hide what another would show.
 fn sometimes(rng: &mut Rng, limit: f64) -> f64 {
     if rng.u8(0..5) < 2 { limit * rng.f64() } else { 0.0 }
+}
+
+/// The rule `write_once`, for every file.
+pub fn write_once() -> FileRules {
+    static RULES: LazyLock<FileRules> = LazyLock::new(|| {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/simulation/write-once.toml");
+        let flags = Flags { config: Some(path.into()), ..Flags::default() };
+        let bare = Environment { variables: Default::default(), system_dir: Default::default() };
+        Config::load_in(&flags, &bare).unwrap().files
+    });
+    RULES.clone()
 }
 
 impl Scenario {
@@ -128,6 +141,8 @@ impl Scenario {
             epoch_bytes: stripe * rng.u64(2..12),
             epoch_records: rng.u64(3..40),
             block: rng.u64(40..400),
+            large: rng.u64(1..100),
+            rules: if rng.u8(0..3) == 0 { write_once() } else { FileRules::default() },
             tree,
         };
         let duration = rng.i64(2 * SECOND..12 * SECOND);
@@ -152,10 +167,10 @@ impl Scenario {
             unmount: sometimes(rng, 0.3),
             long: 0.0,
             sharing: rng.u8(0..3) == 0,
+            copies: rng.bool(),
             through: None,
             skipped_sync: None,
             trace: false,
-            metered: false,
         };
         // An edit or an unmount would end such a record early, at a point that its writer does not learn.
         if scenario.edit + scenario.unlink + scenario.unmount == 0.0 && !scenario.sharing {

@@ -71,6 +71,8 @@ pub struct Daemon {
     pub staging: BTreeMap<u64, Vec<Range<u64>>>,
     /// The files whose lock the kernel holds, for a call that it has split.
     pub writing: BTreeSet<usize>,
+    /// A copy that failed, and could land at any time.
+    pub astray: Option<Op>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
 }
@@ -340,12 +342,11 @@ impl World {
 
     fn send(&mut self, from: usize, to: RankId, message: Message) {
         let to = to.0 as u32 as usize;
-        if self.scenario.metered {
-            let bytes = postcard::experimental::serialized_size(&message).unwrap() as u64;
-            for end in [from, to] {
-                self.daemons[end].traffic.messages += 1;
-                self.daemons[end].traffic.bytes += bytes;
-            }
+        let encoded = postcard::to_stdvec(&message).unwrap();
+        let message: Message = postcard::from_bytes(&encoded).unwrap();
+        for end in [from, to] {
+            self.daemons[end].traffic.messages += 1;
+            self.daemons[end].traffic.bytes += encoded.len() as u64;
         }
         let link = (self.daemons[from].node, self.daemons[to].node);
         if self.severed.contains(&link) || self.chance(self.rates.lose) {
@@ -359,7 +360,13 @@ impl World {
     }
 
     fn land(&mut self, daemon: usize, id: u64, op: &Op, resolved: Resolved) {
+        let copies = self.scenario.copies && self.check_sources(op);
         let fault = self.chance(self.rates.fail_op).then(|| self.rng.u8(0..3));
+        if copies && fault == Some(0) && self.daemons[daemon].astray.is_none() {
+            self.reached.insert("a copy goes astray");
+            self.daemons[daemon].astray = Some(op.clone());
+            return self.complete(daemon, id, op, Ok(Output::Astray));
+        }
         let errno = ERRORS[self.rng.usize(..ERRORS.len())];
         if fault == Some(0) {
             return self.complete(daemon, id, op, Err(errno));
@@ -384,6 +391,7 @@ impl World {
         }
         self.complete(daemon, id, op, result);
         if changes(op) {
+            self.daemons[daemon].astray.iter().for_each(|copy| _ = self.check_sources(copy));
             self.watch();
         }
         // The next sync in the same directory would make up for one that was left out.
@@ -393,6 +401,18 @@ impl World {
         {
             self.crash_losing(0.5);
         }
+    }
+
+    /// A copy takes whatever the stage log has by the time that it lands. Says whether `op` is one.
+    fn check_sources(&self, op: &Op) -> bool {
+        let Op::Append { extents, staged: Some((log, places)), .. } = op else { return false };
+        let Ok(log) = self.server.find(log) else { return false };
+        for ((_, bytes), at) in extents.iter().zip(places).filter_map(|(it, at)| Some((it, (*at)?)))
+        {
+            let found = self.server.inodes[log].read(at as usize, bytes.len());
+            assert!(found == &bytes[..], "a copy has taken other bytes from the stage log");
+        }
+        places.iter().any(Option::is_some)
     }
 
     /// A sync that is left out is often followed by a crash, which may show it.

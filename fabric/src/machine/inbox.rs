@@ -9,7 +9,9 @@ use crate::wire::{chunk_count, chunk_range};
 pub(super) const MAX_HELD: usize = 256 << 20;
 
 struct Partial {
+    /// Up to the furthest chunk so far, so that those which come in order are written only once.
     bytes: Vec<u8>,
+    length: usize,
     arrived: Vec<bool>,
     missing: usize,
 }
@@ -27,7 +29,7 @@ impl Inbox {
     pub fn skip_to(&mut self, floor: u64) {
         self.delivered = self.delivered.max(floor);
         while let Some(entry) = self.partial.first_entry().filter(|entry| *entry.key() < floor) {
-            self.weight -= weight(entry.remove().bytes.len());
+            self.weight -= weight(entry.remove().length);
         }
     }
 
@@ -53,13 +55,24 @@ impl Inbox {
         }
         let partial = self.partial.entry(message).or_insert_with(|| {
             let missing = chunk_count(length);
-            Partial { bytes: vec![0; length], arrived: vec![false; missing], missing }
+            Partial {
+                bytes: Vec::with_capacity(length),
+                length,
+                arrived: vec![false; missing],
+                missing,
+            }
         });
-        if partial.bytes.len() != length {
+        if partial.length != length {
             return false;
         }
         if !std::mem::replace(&mut partial.arrived[index], true) {
-            partial.bytes[chunk_range(length, index)].copy_from_slice(payload);
+            let range = chunk_range(length, index);
+            if partial.bytes.len() <= range.start {
+                partial.bytes.resize(range.start, 0);
+                partial.bytes.extend_from_slice(payload);
+            } else {
+                partial.bytes[range].copy_from_slice(payload);
+            }
             partial.missing -= 1;
         }
         true

@@ -18,8 +18,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-
+pub(crate) use self::outbox::Content;
 use crate::{
     Address, Error, MAX_MESSAGE, PeerId, PeerStats, RailStats, Stats,
     address::RailAddress,
@@ -151,8 +150,9 @@ impl Machine {
         to: PeerId,
         address: &Arc<Address>,
         message: MessageId,
-        bytes: Bytes,
+        bytes: impl Into<Content>,
     ) -> Result<(), Error> {
+        let bytes = bytes.into();
         if bytes.len() > MAX_MESSAGE {
             return Err(Error::TooLarge(bytes.len()));
         }

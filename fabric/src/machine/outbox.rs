@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     time::Duration,
 };
 
@@ -25,9 +26,33 @@ pub(super) struct Chunk {
     pub resent: bool,
 }
 
+/// A message's bytes, in two parts that travel as one.
+pub(crate) struct Content(pub Bytes, pub Bytes);
+
+impl From<Bytes> for Content {
+    fn from(bytes: Bytes) -> Self {
+        Self(bytes, Bytes::new())
+    }
+}
+
+impl Content {
+    pub fn len(&self) -> usize {
+        self.0.len() + self.1.len()
+    }
+
+    fn slice(&self, Range { start, end }: Range<usize>) -> Bytes {
+        let Self(first, second) = self;
+        match (start.checked_sub(first.len()), end.saturating_sub(first.len())) {
+            (Some(start), end) => second.slice(start..end),
+            (None, 0) => first.slice(start..end),
+            (None, end) => [&first[start..], &second[..end]].concat().into(),
+        }
+    }
+}
+
 struct Message {
     id: MessageId,
-    bytes: Bytes,
+    bytes: Content,
     queued_at: Time,
     /// One entry for each chunk sent so far.
     arrived: Vec<bool>,
@@ -60,7 +85,7 @@ impl Outbox {
         Some(self.waiting_since()? + EXPIRY)
     }
 
-    pub fn push(&mut self, now: Time, id: MessageId, bytes: Bytes) {
+    pub fn push(&mut self, now: Time, id: MessageId, bytes: Content) {
         self.weight += weight(bytes.len());
         let message = Message { id, bytes, queued_at: now, arrived: Vec::new() };
         self.messages.insert(self.next, message);

@@ -114,7 +114,7 @@ impl Peer {
         now < self.active_until || !self.outbox.is_empty()
     }
 
-    pub fn send(&mut self, now: Time, message: MessageId, bytes: Bytes) {
+    pub fn send(&mut self, now: Time, message: MessageId, bytes: super::Content) {
         self.active_until = now + LINGER;
         self.outbox.push(now, message, bytes);
     }

@@ -41,7 +41,7 @@ impl Engine {
         let waker = sender.clone();
         journal.set_waker(move || drop(waker.send(Input::Journal)));
         let seed = u64::from_le_bytes(random_bytes());
-        let rank = Rank::new(me, (&config.merge).into(), journal.clone(), seed);
+        let rank = Rank::new(me, config.into(), journal.clone(), seed);
         tokio::task::spawn_local(drive(
             rank,
             Self(sender.clone()),

@@ -12,7 +12,7 @@ use plaitfs_config::Config;
 use plaitfs_engine::backing::{Backing, Card};
 use plaitfs_engine::protocol::{Message, WIRE_VERSION};
 use plaitfs_engine::{RankId, Result};
-use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId, Stats};
+use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId, Request, Stats};
 
 /// A rank that never talks to others, such as `plait gc` on an idle backing, has no address.
 pub type RankCard = Card<Option<Address>>;
@@ -112,11 +112,16 @@ impl Network {
             waiting.extend((waiting.len() < MAX_WAITING).then(|| message.clone()));
             return;
         }
-        match self.fabric.send(PeerId(to.0), message).test() {
+        match self.transmit(to, message.clone()).test() {
             Some(Err(Error::UnknownPeer(_))) => self.wait_for_card(to, vec![message.clone()]),
             Some(Err(error)) => tracing::debug!("{error}"),
             _ => {}
         }
+    }
+
+    fn transmit(&self, to: RankId, mut message: Message) -> Request<()> {
+        let bulk = message.bulk().map(std::mem::take).unwrap_or_default();
+        self.fabric.send_with(PeerId(to.0), &message, bulk)
     }
 
     fn wait_for_card(&self, rank: RankId, messages: Vec<Message>) {
@@ -132,14 +137,17 @@ impl Network {
             tokio::time::sleep(CARD_PAUSE).await;
         }
         for message in self.waiting.borrow_mut().remove(&rank).unwrap_or_default() {
-            self.fabric.send(PeerId(rank.0), &message);
+            self.transmit(rank, message);
         }
     }
 
     pub async fn receive(&self) -> (RankId, Message) {
         loop {
-            match self.fabric.receive().await {
-                Ok((peer, message)) => return (RankId(peer.0), message),
+            match self.fabric.receive_with::<Message>().await {
+                Ok((peer, mut message, bulk)) => {
+                    message.bulk().into_iter().zip([bulk]).for_each(|(place, bulk)| *place = bulk);
+                    return (RankId(peer.0), message);
+                }
                 // Its card says whether it runs another release.
                 Err(Error::Decode { peer, cause }) => {
                     tracing::debug!("cannot decode a message from {peer}: {cause}");

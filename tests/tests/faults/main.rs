@@ -23,6 +23,7 @@ mod spills;
 mod suspension;
 mod unmerged;
 mod upgrade;
+mod write_once;
 
 use plaitfs_tests::{Builder, Cluster, patience};
 

@@ -2,36 +2,18 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use plaitfs_engine::backing::Backing;
 use plaitfs_engine::format::listing::{Item, Phase};
+use plaitfs_tests::mounts::Image;
 use plaitfs_tests::{Cluster, Run, programs};
-use rustix::mount::{UnmountFlags, unmount};
 
 use crate::backing;
 
 const IMAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/release-1.ext4.xz");
 const OLD: &str = "old 0\nold 1\n";
 const ALL: &str = "old 0\nold 1\nnew 0\nnew 1\n";
-
-/// A mounted copy of the image. Its loop device goes with the mount.
-struct Image(PathBuf);
-
-impl Image {
-    fn mount(cluster: &Cluster) -> Self {
-        assert!(rustix::process::geteuid().is_root(), "only root can mount a disk image");
-        let script = "xz -dc \"$0\" > image; mkdir disk; mount -o loop image disk";
-        cluster.command("sh").args(["-ec", script, IMAGE]).succeeds();
-        Self(cluster.root().join("disk"))
-    }
-}
-
-impl Drop for Image {
-    fn drop(&mut self) {
-        let _ = unmount(&self.0, UnmountFlags::DETACH);
-    }
-}
 
 /// How far the last epoch had come.
 #[derive(Debug, PartialEq)]
@@ -74,11 +56,11 @@ fn what_release_1_left_in_any_phase_is_recovered() {
         ("resting", Phase::Resting, ALL, false, ALL),
     ];
     let mut cluster = Cluster::of(2).config("journal.max_size = '8MiB'").local_backing().prepare();
-    let image = Image::mount(&cluster);
+    let image = Image::mount(&cluster, &format!("xz -dc {IMAGE:?} > image"));
     for (name, phase, text, staged, recovered) in fixtures {
         for (number, rank) in cluster.ranks.iter_mut().enumerate() {
-            rank.backing = image.0.join(name).join("backing");
-            rank.journal = image.0.join(name).join(format!("journal{number}"));
+            rank.backing = image.path.join(name).join("backing");
+            rank.journal = image.path.join(name).join(format!("journal{number}"));
         }
         let expected = Left { phase, text: text.into(), staged, moving: name == "moving" };
         assert_eq!(left_in(&cluster), expected, "{name}");

@@ -122,8 +122,8 @@ fn a_batch_can_be_cut_and_freed_in_the_middle() {
     process.write(&["three", "four"]);
     assert_eq!(journal.cut(*stream, 0, between, false), Some(6));
     assert_eq!(journal.usage().used_bytes, 64 + 80, "the records share no entry");
-    let run = journal.describe(*stream, 3, 11, 9, 99);
-    assert_eq!((run.from, run.records.iter().map(|it| it.len).collect()), (3, vec![3, 5]));
+    let (from, run) = journal.list(*stream, 3..11);
+    assert_eq!((from, run.iter().map(|it| it.len).collect()), (3, vec![3, 5]));
     journal.advance(*stream, 6, 6, None);
     assert_eq!(journal.usage().backlog_bytes, 9);
     assert_eq!(journal.spans(*stream, 0, 11).pop(), Some(6..11));
@@ -279,7 +279,7 @@ fn a_version_1_lane_and_batch_are_recovered() {
     }
     let journal = open_in(dir.path(), ROOMY, vec![(0, sample("segment.0"))], "boot");
     let stream = journal.streams()[0].id;
-    let records = journal.describe(stream, 0, u64::MAX, 9, 99).records;
+    let records = journal.list(stream, 0..u64::MAX).1;
     assert!(records.iter().all(|record| record.writer == Writer { pid: 1, task: Some(7) }));
     assert_eq!(merge(&journal, stream), ["one\n", "two\n", "three\n", "four\n"]);
 }

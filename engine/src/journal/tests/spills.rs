@@ -31,7 +31,7 @@ impl Backing {
         let id = journal.streams()[0].id;
         let end = journal.cut(id, 0, Stamp::MAX, false).unwrap();
         let (mut at, mut records) = (0, Vec::new());
-        for record in journal.describe(id, 0, end, usize::MAX, u64::MAX).records {
+        for record in journal.list(id, 0..end).1 {
             let start = journal.spills(id, at, at + 1).pop();
             let mut bytes =
                 start.map_or(Vec::new(), |(_, it)| self.0[&it.name()][..it.len as usize].into());

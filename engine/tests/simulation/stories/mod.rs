@@ -7,6 +7,7 @@ mod late_steps;
 mod outsiders;
 mod relays;
 mod sick;
+mod unstaged;
 
 use futures::future::join_all;
 use plaitfs_engine::journal::Source;

@@ -20,7 +20,9 @@ fn bytes_appended_from_outside_are_kept_and_so_is_every_record() {
         sim.world().ledger.files[0].tampered = true;
         let writers = join_all(mounts.iter().map(async |mount| {
             let writer = Writer::new(mount, 0).await?;
-            for _ in 0..10 {
+            let has_met =
+                || sim.with(|world| !world.server.names(world.server.top(LOST)).is_empty());
+            for _ in (0..100).take_while(|round| *round < 10 || !has_met()) {
                 (0..sim.with(|world| world.rng.u8(1..9))).for_each(|_| _ = writer.append());
                 mount.attempt(Command::Sync(None)).await?.expect("the sync succeeds");
             }

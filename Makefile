@@ -25,7 +25,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-slurm test-install test-mixed test-planted bench fuzz seeds soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-ceph test-slurm test-install test-mixed test-planted bench bench-docs fuzz seeds soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -54,6 +54,9 @@ test-nfs: deps-nfs debug-build
 test-gluster: deps-gluster debug-build
 	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)
 
+test-ceph: deps-ceph debug-build
+	$(MOUNT_TESTS) $(call inside,with-ceph.sh) -- $(SHARED_BACKING_TESTS)
+
 # In a directory of its own, since the MPI bindings are built for one library.
 test-mpich: deps-mpich
 	MPICC=mpicc.mpich cargo build -p plaitfs --target-dir $(TARGET)/mpich
@@ -74,7 +77,11 @@ test-planted: deps-build
 	scripts/try-planted.sh $(TARGET)/planted $(ONLY)
 
 bench: deps-bench build
-	scripts/with-gluster.sh --strict $(RELEASE)/plait-bench $(ONLY)
+	$(if $(filter 0,$(shell id -u)),,sudo --preserve-env) $(RELEASE)/plait-bench $(ONLY)
+
+# Carries the last report of `make bench` into the manual.
+bench-docs:
+	$(RELEASE)/plait-bench --carry docs/internals/benchmarks.md
 
 fuzz: deps-build
 	scripts/fuzz.sh $(FUZZ_SECONDS)
@@ -82,7 +89,7 @@ fuzz: deps-build
 seeds: deps-build
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) cargo test -p plaitfs-engine --profile seeds --test simulation -- --nocapture every_seed
 
-soak: test test-mpich test-gluster test-nfs test-slurm test-install test-mixed test-planted fuzz seeds
+soak: test test-mpich test-gluster test-ceph test-nfs test-slurm test-install test-mixed test-planted fuzz seeds
 	$(MAKE) test-nfs NFS_VERSION=3
 	$(MAKE) test-nfs NFS_OPTIONS=nocto
 	for round in $$(seq $(SOAK_ROUNDS)); do \

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the Debian and Python packages that are missing for each named set.
 #
-#   scripts/install-deps.sh build|test|lint|nfs|gluster|mpich|slurm|bench...
+#   scripts/install-deps.sh build|test|lint|nfs|gluster|ceph|mpich|slurm|bench...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -16,10 +16,12 @@ packages_of() {
         nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
             nfs-kernel-server ;;
         gluster) echo "$(packages_of test)" glusterfs-server ;;
+        ceph) echo "$(packages_of test)" ceph-mon ceph-osd ceph-mds ceph-fuse ;;
         mpich) echo "$(packages_of build)" mpich libmpich-dev ;;
         slurm) echo "$(packages_of test)" slurmctld slurmd slurm-client munge ;;
-        bench) echo "$(packages_of gluster)" "$(packages_of mpich)" ;;
-        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, mpich, slurm or bench" >&2
+        bench) echo git "$(packages_of gluster)" "$(packages_of mpich)" "$(packages_of ceph)" \
+            "$(packages_of nfs)" ;;
+        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, ceph, mpich, slurm or bench" >&2
             exit 2 ;;
     esac
 }
@@ -60,7 +62,7 @@ install() {
     fi
     echo "install-deps: installing ${missing[*]}" >&2
     update
-    # The rigs run their own NFS, GlusterFS and Slurm servers, so the host's must not start.
+    # The rigs run their own NFS, GlusterFS, Ceph and Slurm servers, so the host's must not start.
     # Debian's installers ask policy-rc.d first; one that the administrator wrote is left alone.
     local policy=/usr/sbin/policy-rc.d
     if [ ! -e $policy ]; then

@@ -7,20 +7,8 @@
 # outlives the command. PLAIT_TEST_BACKINGS names the four client mounts. --strict turns off the
 # caching that makes GlusterFS tear concurrent appends.
 set -euo pipefail
-PATH=$PATH:/usr/sbin:/sbin
-
-if [ "${1-}" != --inside ]; then
-    [ $# -gt 0 ] || { echo "usage: $0 [--strict] COMMAND..." >&2; exit 2; }
-    [ "$(id -u)" = 0 ] || exec sudo --preserve-env "$0" "$@"
-    work=$(mktemp -d)
-    trap 'rm -rf "$work"' EXIT
-    unshare --net --mount --pid --uts --mount-proc --kill-child "$0" --inside "$work" "$@"
-    exit
-fi
-work=$2
-shift 2
-# As the first process of its namespace, this shell gets only the signals that it handles.
-trap 'exit 130' INT TERM
+# shellcheck source=scripts/private-host.sh
+. "$(dirname "$0")/private-host.sh"
 strict=
 if [ "$1" = --strict ]; then
     strict=yes
@@ -29,9 +17,7 @@ fi
 
 # GlusterFS refuses a brick on 127.0.0.1.
 server=127.0.0.2
-ip link set lo up
-hostname localhost
-mkdir -p "$work"/{state,log,brick}
+mkdir -p "$work"/{state,brick}
 mount --bind "$work/state" /var/lib/glusterd
 mount --bind "$work/log" /var/log/glusterfs
 mount -t tmpfs tmpfs /run
@@ -44,12 +30,6 @@ volume management
 end-volume
 VOLUME
 
-step() {
-    "$@" >>"$work/log/steps.log" 2>&1 && return
-    echo "with-gluster: $* failed:" >&2
-    tail -n 10 "$work"/log/*.log >&2
-    exit 125
-}
 step glusterd --volfile "$work/glusterd.vol"
 step gluster --mode=script volume create shared "$server:$work/brick" force
 options=()
@@ -59,14 +39,7 @@ if [ "$strict" ]; then
 fi
 step gluster --mode=script volume start shared
 
-clients=("$work"/client{0,1,2,3})
-for client in "${clients[@]}"; do
-    mkdir "$client"
-    step glusterfs --volfile-server "$server" --volfile-id shared "${options[@]}" "$client"
-    step mountpoint "$client"
-done
-step ls "${clients[@]}"
-
-PLAIT_TEST_BACKINGS=$(IFS=:; echo "${clients[*]}")
-export PLAIT_TEST_BACKINGS
-"$@"
+mount_client() {
+    glusterfs --volfile-server "$server" --volfile-id shared "${options[@]}" "$1"
+}
+run_beside_clients mount_client "$@"

@@ -1,5 +1,6 @@
 //! Appends to one file: plaitfs with and without the bypass, beside every peer.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use plaitfs_tests::Cluster;
@@ -17,7 +18,6 @@ const NULL: &str = "empty FUSE handler, 4 threads";
 const LONE_NULL: &str = "empty FUSE handler, 1 thread";
 const LOCAL: &str = "local file (one node only)";
 const GLUSTER: &str = "GlusterFS";
-const NO_GLUSTER: &str = "GlusterFS was not measured: run through `make bench`.";
 
 struct Contender<'a> {
     name: &'static str,
@@ -42,10 +42,10 @@ impl<'a> Contender<'a> {
         Self { name, job, run: Box::new(run) }
     }
 
-    fn gluster(cluster: &'a Cluster, job: Job, manner: Manner) -> Option<Self> {
-        let clients: Vec<PathBuf> =
-            std::env::split_paths(&std::env::var_os("PLAIT_TEST_BACKINGS")?).collect();
-        Some(Self::new(GLUSTER, job, move |job| job.run(cluster, manner, &clients, &clients[0])))
+    fn gluster(cluster: &'a Cluster, job: Job, manner: Manner) -> Self {
+        let clients = std::env::var_os("PLAIT_TEST_BACKINGS").expect("the rig names its clients");
+        let clients: Vec<PathBuf> = std::env::split_paths(&clients).collect();
+        Self::new(GLUSTER, job, move |job| job.run(cluster, manner, &clients, &clients[0]))
     }
 }
 
@@ -78,15 +78,16 @@ impl Scores {
 pub fn rate(effort: Effort, size: &'static str, length: usize, records: usize) -> Table {
     let cluster = &ranks(WRITERS).start();
     let job = Job::new(cluster, length, effort.size(records));
+    let damaged = &Cell::new(0);
     let null = |name, threads, job| {
         let mounts = [(); WRITERS].map(|()| null_fs::mount(cluster, threads));
         Contender::new(name, job, move |job| job.write(cluster, Manner::Plain, &mounts, "any"))
     };
-    // What a side's share of the records is divided by, for it to take a second or two.
-    let (fuse, locking, slowest) = match length {
-        ..1000 => (10, 20, 100),
-        1000..100_000 => (1, 2, 8),
-        _ => (1, 2, 2),
+    // What a side's share of the records is divided by, for it to take about a second.
+    let (fuse, shared_memory, locking, slowest) = match length {
+        ..1000 => (12, 3, 20, 160),
+        1000..100_000 => (2, 2, 3, 12),
+        _ => (1, 1, 2, 2),
     };
     let mut contenders = vec![
         Contender::new(BYPASS, job.clone(), |job| job.on_plait(cluster, Manner::Bypass)),
@@ -96,39 +97,37 @@ pub fn rate(effort: Effort, size: &'static str, length: usize, records: usize) -
         Contender::new(LOCAL, job.clone(), |job| job.on_local_disk(cluster, Manner::Plain)),
     ];
     let pointers = [
-        ("Open MPI `sm` (one node only)", Library::OpenMpi("sm"), 1),
+        ("Open MPI `sm` (one node only)", Library::OpenMpi("sm"), shared_memory),
         ("Open MPI `lockedfile`", Library::OpenMpi("lockedfile"), locking),
         ("Open MPI `individual`", Library::OpenMpi("individual"), slowest),
         ("MPICH", Library::Mpich, locking),
     ];
     let mut notes = vec!["A side with fewer records is too slow to be given them all."];
     for (name, library, divisor) in pointers {
-        match Mpi::compile(cluster, library) {
+        match Mpi::compile(cluster, library, damaged) {
             Some(mpi) => {
                 contenders.push(Contender::new(name, job.part(divisor), move |job| mpi.run(job)))
             }
             None => notes.push("MPICH was not measured: `mpicc.mpich` is not installed."),
         }
     }
-    match Contender::gluster(cluster, job.part(slowest), Manner::Plain) {
-        _ if length > 128 << 10 => notes.push("GlusterFS tears records of this size."),
-        None => notes.push(NO_GLUSTER),
-        Some(gluster) => {
-            notes.push(
-                "GlusterFS has direct I/O and no write-behind, without which it tears records.",
-            );
-            contenders.push(gluster);
-        }
+    if length > 128 << 10 {
+        notes.push("GlusterFS tears records of this size.");
+    } else {
+        notes.push("GlusterFS has direct I/O and no write-behind, without which it tears records.");
+        contenders.push(Contender::gluster(cluster, job.part(slowest), Manner::Plain));
     }
 
     let scores = Scores::of(effort, &contenders);
+    let damage = format!("`individual` left a wrong file in {} of the runs.", damaged.get());
+    notes.extend((damaged.get() > 0).then_some(&*damage));
     plot::add_panel(size, scores.0.iter().map(|score| (score.name, score.rate)).collect());
     let [bypass, plain, null, lone, local] =
         [BYPASS, PLAIN, NULL, LONE_NULL, LOCAL].map(|name| scores.get(name).unwrap());
     let mpi = pointers.iter().filter_map(|(name, ..)| scores.get(name)).map(|score| score.rate);
     let mut ratios = if length < 1000 {
         vec![
-            ("bypass / local file, rate", bypass.rate / local.rate, "x", AtLeast(2.0)),
+            ("bypass / local file, rate", bypass.rate / local.rate, "x", AtLeast(5.0)),
             (
                 "bypass / fastest MPI, rate",
                 bypass.rate / mpi.fold(0.0, f64::max),
@@ -156,7 +155,12 @@ pub fn rate(effort: Effort, size: &'static str, length: usize, records: usize) -
         ]
     } else {
         vec![
-            ("bypass / local file, rate", bypass.rate / local.rate, "x", AtLeast(0.35)),
+            (
+                "bypass / local file, rate",
+                bypass.rate / local.rate,
+                "x",
+                AtLeast(if length < 1 << 20 { 0.9 } else { 0.45 }),
+            ),
             (
                 "bypass / local file, time in `write`",
                 bypass.blocked / local.blocked,
@@ -177,17 +181,19 @@ pub fn rate(effort: Effort, size: &'static str, length: usize, records: usize) -
 
 pub fn reopen(effort: Effort) -> Table {
     let (cluster, manner) = (&ranks(WRITERS).start(), Manner::Reopening);
-    let job = Job::new(cluster, 100, effort.size(10_000));
-    let mut contenders = vec![
-        Contender::new(PLAIN, job.clone(), |job| job.on_plait(cluster, manner)),
+    let job = Job::new(cluster, 100, effort.size(100_000));
+    let contenders = [
+        Contender::new(PLAIN, job.part(10), |job| job.on_plait(cluster, manner)),
         Contender::new(LOCAL, job.clone(), |job| job.on_local_disk(cluster, manner)),
+        Contender::gluster(cluster, job.part(60), manner),
     ];
-    contenders.extend(Contender::gluster(cluster, job.part(4), manner));
     let scores = Scores::of(effort, &contenders);
-    let table =
-        scores.table(&format!("{WRITERS} processes open a file, append 100 B and close it."));
-    let Some(gluster) = scores.get(GLUSTER) else { return table.note(NO_GLUSTER) };
-    let ratio =
-        ("plain mount / GlusterFS, rate", scores.0[0].rate / gluster.rate, "x", AtLeast(4.0));
-    table.and(Table::figures("The time in `write` includes the open and the close.", &[ratio]))
+    let over = |side: usize| scores.0[0].rate / scores.0[side].rate;
+    let ratios = [
+        ("plain mount / local file, rate", over(1), "x", AtLeast(0.07)),
+        ("plain mount / GlusterFS, rate", over(2), "x", AtLeast(4.0)),
+    ];
+    scores
+        .table(&format!("{WRITERS} processes open a file, append 100 B and close it."))
+        .and(Table::figures("The time in `write` includes the open and the close.", &ratios))
 }

@@ -2,47 +2,49 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use plaitfs_tests::records::Writer;
 use plaitfs_tests::{Cluster, Run, bypass};
 
 use crate::job::{Job, Manner, WRITERS, mounts};
-use crate::measure::{Effort, Timing, median, ranks};
+use crate::measure::{Effort, Timing, median, ranks, timed};
 use crate::table::{Table, Target};
 
 fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-fn timed(job: impl FnOnce()) -> Duration {
-    let start = Instant::now();
-    job();
-    start.elapsed()
-}
-
-/// Ranks that see their backing through bindfs, with each reply delayed. Also gives what is beneath.
-fn on_slow_backing() -> (Cluster, std::path::PathBuf) {
-    let mut cluster = ranks(WRITERS).prepare();
-    let (beneath, view) = (cluster[0].backing.clone(), cluster.root().join("slow"));
+/// Puts the ranks, which are not running, behind one bindfs that caches nothing. Gives what is beneath.
+pub fn behind_bindfs(
+    cluster: &mut Cluster,
+    adjust: impl FnOnce(&mut Command) -> &mut Command,
+) -> PathBuf {
+    let (beneath, view) = (cluster[0].backing.clone(), cluster.root().join("view"));
     fs::create_dir(&view).unwrap();
-    fs::write(cluster.root().join("slow.c"), include_str!("slow_replies.c")).unwrap();
-    cluster.command("cc").args(["-shared", "-fPIC", "-o", "slow.so", "slow.c"]).succeeds();
     let mut bindfs = cluster.command("bindfs");
-    bindfs.env("LD_PRELOAD", cluster.root().join("slow.so"));
     bindfs.args([
         "--no-allow-other",
         "--multithreaded",
         "-o",
         "attr_timeout=0,direct_io,big_writes",
     ]);
-    bindfs.args([&beneath, &view]).succeeds();
-    assert!(
-        timed(|| _ = fs::metadata(&view)) >= Duration::from_millis(10),
-        "the backing is not slow"
-    );
+    adjust(&mut bindfs).args([&beneath, &view]).succeeds();
     cluster.ranks.iter_mut().for_each(|rank| rank.backing = view.clone());
+    beneath
+}
+
+/// Ranks whose backing delays each reply. Also gives what is beneath.
+fn on_slow_backing() -> (Cluster, PathBuf) {
+    let mut cluster = ranks(WRITERS).prepare();
+    fs::write(cluster.root().join("slow.c"), include_str!("slow_replies.c")).unwrap();
+    cluster.command("cc").args(["-shared", "-fPIC", "-o", "slow.so", "slow.c"]).succeeds();
+    let library = cluster.root().join("slow.so");
+    let beneath = behind_bindfs(&mut cluster, |bindfs| bindfs.env("LD_PRELOAD", library));
+    let delay = timed(|| _ = fs::metadata(&cluster[0].backing));
+    assert!(delay >= Duration::from_millis(10), "the backing is not slow");
     cluster.start_all();
     (cluster, beneath)
 }

@@ -1,6 +1,7 @@
 //! What a rank costs in processor time and memory, and how fast a short command starts.
 
-use std::fs;
+use std::fs::{self, File};
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -11,7 +12,7 @@ use plaitfs_tests::{Cluster, Rank};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::job::WRITERS;
-use crate::measure::{Effort, median, ranks};
+use crate::measure::{Effort, median, median_of, ranks, timed};
 use crate::table::{Table, Target};
 
 const BUSY_MIB: Target = Target::AtMost(256.0);
@@ -62,7 +63,9 @@ pub fn idle(effort: Effort) -> Table {
     let used = cluster.ranks.iter().zip(before).map(|(rank, before)| processor_time(rank) - before);
     let share = 100.0 * used.fold(0.0, f64::max) / seconds as f64;
     Table::figures(
-        &format!("The costliest of {WRITERS} ranks that hold one file open, idle for {seconds} s."),
+        &format!(
+            "The costliest of {WRITERS} ranks that hold one file open, idle for {seconds} s, measured once."
+        ),
         &[
             ("share of a core", share, "%", Target::AtMost(0.5)),
             ("resident memory", memory(&cluster.ranks, "VmRSS"), " MiB", Target::AtMost(64.0)),
@@ -70,29 +73,47 @@ pub fn idle(effort: Effort) -> Table {
     )
 }
 
-pub fn many_files(effort: Effort) -> Table {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-    let mut cluster = ranks(1).prepare();
-    cluster.ranks[0].prefix = vec!["prlimit".into(), "--nofile=1024:1024".into()];
-    cluster.start_all();
-    let names: Vec<_> = (0..effort.size(10_000)).map(|number| format!("{number}.bin")).collect();
-    let start = Instant::now();
-    let (peak, ()) = peak_memory(&cluster, || {
-        let open = |name| (cluster[0].open_append(name), Writer::new(0));
-        let mut files: Vec<_> = names.iter().map(open).collect();
+/// Gives the seconds until `sync` has returned. The files are made in `dir`, and checked in `beneath`.
+fn fill_files(count: usize, dir: &Path, beneath: &Path, sync: impl FnOnce()) -> f64 {
+    let names: Vec<_> = (0..count).map(|number| format!("{number}.bin")).collect();
+    let mut files = Vec::new();
+    let time = timed(|| {
+        let open = |name| File::options().append(true).create(true).open(dir.join(name)).unwrap();
+        files.extend(names.iter().map(|name| (open(name), Writer::new(0))));
         for _ in 0..10 {
             files.iter_mut().for_each(|(file, writer)| writer.append(file, 100));
         }
-        let outcome = cluster[0].plait("sync").args(["--timeout", "30min"]).output().unwrap();
-        assert!(outcome.status.success(), "{outcome:?}");
+        sync();
     });
-    let seconds = start.elapsed().as_secs_f64();
-    names.iter().for_each(|name| _ = assert_complete(&cluster.main_file(name), &[10]));
+    names.iter().for_each(|name| _ = assert_complete(&beneath.join(name), &[10]));
+    time.as_secs_f64()
+}
+
+pub fn many_files(effort: Effort) -> Table {
+    let (limit, count) = (getrlimit(Resource::Nofile), effort.size(10_000));
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let runs = effort.interleave(&[true, false], |on_plait| {
+        let mut cluster = ranks(1).prepare();
+        cluster.ranks[0].prefix = vec!["prlimit".into(), "--nofile=1024:1024".into()];
+        let rank = &cluster[0];
+        let sync_disk = || rustix::fs::syncfs(File::open(&rank.backing).unwrap()).unwrap();
+        // Neither side pays for removing the last one's files.
+        sync_disk();
+        if !on_plait {
+            return (0.0, fill_files(count, &rank.backing, &rank.backing, sync_disk));
+        }
+        rank.start();
+        let sync = || assert!(rank.plait("sync").status().unwrap().success());
+        peak_memory(&cluster, || fill_files(count, &rank.mountpoint, &rank.backing, sync))
+    });
+    let [ours, local] = [0, 1].map(|side| median_of(runs[side].iter().map(|run| run.1).collect()));
+    let peak = median_of(runs[0].iter().map(|run| run.0).collect());
     Table::figures(
-        &format!("{} open files get 10 records each; the rank has 1,024 descriptors.", names.len()),
+        &format!("{count} open files get 10 records each; the rank has 1,024 descriptors."),
         &[
-            ("time until synced", seconds, " s", Target::None),
+            ("time until synced", ours, " s", Target::AtMost(11.3)),
+            ("the same on the local disk, with one `syncfs`", local, " s", Target::None),
+            ("ratio of the times", ours / local, "x", Target::None),
             ("peak anonymous memory", peak, " MiB", BUSY_MIB),
         ],
     )

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::footprint::peak_memory;
 use crate::job::{Job, Manner, WRITERS, mounts};
-use crate::measure::{Effort, median, ranks};
+use crate::measure::{Effort, median, median_of, ranks};
 use crate::table::{Table, Target};
 
 pub fn tenfold(effort: Effort, length: usize, records: usize) -> Table {
@@ -19,11 +19,11 @@ pub fn tenfold(effort: Effort, length: usize, records: usize) -> Table {
     });
     let seconds =
         [0, 1].map(|job| median(runs[job].iter().map(|run| run.0).collect()).as_secs_f64());
-    let memory = [0, 1].map(|job| runs[job].iter().map(|run| run.1).fold(0.0, f64::max));
+    let memory = [0, 1].map(|job| median_of(runs[job].iter().map(|run| run.1).collect()));
     Table::figures(
         &format!(
             "{WRITERS} processes append {} records of {length} B through the bypass, and then ten times as many. \
-             Memory is the most that any rank had in any run, beside its mapped journal.",
+             Memory is the most that any rank had in a run, beside its mapped journal.",
             jobs[0].records()
         ),
         &[
@@ -32,18 +32,13 @@ pub fn tenfold(effort: Effort, length: usize, records: usize) -> Table {
             ("ratio of the times", seconds[1] / seconds[0], "x", Target::AtMost(11.0)),
             ("memory", memory[0], " MiB", Target::None),
             ("with ten times as many", memory[1], " MiB", Target::AtMost(256.0)),
-            (
-                "ratio of the memory (1, and a quarter for noise)",
-                memory[1] / memory[0],
-                "x",
-                Target::AtMost(1.25),
-            ),
+            ("ratio of the memory", memory[1] / memory[0], "x", Target::AtMost(1.1)),
         ],
     )
 }
 
 pub fn index(effort: Effort) -> Table {
-    let size = |(name, manner, records)| {
+    let size = |&(_, manner, records): &(&str, Manner, usize)| {
         let cluster = ranks(WRITERS).start();
         let job = Job::new(&cluster, 100, effort.size(records));
         job.write(&cluster, manner, &mounts(&cluster), "data");
@@ -52,11 +47,11 @@ pub fn index(effort: Effort) -> Table {
         let state = list(cluster.main_file(".plait/files")).flat_map(|file| list(file.path()));
         let bytes: u64 = state.map(|entry| entry.metadata().unwrap().len()).sum();
         job.check_and_remove(&cluster.main_file("data"), &cluster.main_file("data"));
-        (name, bytes as f64 / job.records() as f64, " B", Target::AtMost(12.0))
+        bytes as f64 / job.records() as f64
     };
-    let sides = [("bypass", Manner::Bypass, 1_000_000), ("plain mount", Manner::Plain, 100_000)];
-    Table::figures(
-        "The size of a file's index for each record of 100 B, in one run.",
-        &sides.map(size),
-    )
+    let sides = [("bypass", Manner::Bypass, 400_000), ("plain mount", Manner::Plain, 40_000)];
+    let sizes = sides.iter().zip(effort.interleave(&sides, size));
+    let figures: Vec<_> =
+        sizes.map(|(side, runs)| (side.0, median_of(runs), " B", Target::AtMost(12.0))).collect();
+    Table::figures("The size of a file's index for each record of 100 B.", &figures)
 }

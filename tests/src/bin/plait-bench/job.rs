@@ -148,7 +148,9 @@ pub fn be_writer(arguments: &[String]) {
     let [length, count, reopen] =
         [length, count, reopen].map(|number| number.parse::<usize>().unwrap());
     let wait = || std::io::stdin().read_exact(&mut [0]).unwrap();
-    let open = || File::options().append(true).create(true).open(output).unwrap();
+    let try_open = || File::options().append(true).create(true).open(output);
+    // GlusterFS can fail a client that loses the race to create the file.
+    let open = || try_open().or_else(|_| try_open()).unwrap();
     let mut records = vec![0; length * count];
     wait();
     File::open(input).unwrap().read_exact(&mut records).unwrap();

@@ -1,7 +1,7 @@
 //! Runs the sides of a comparison in turn, and takes medians.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use plaitfs_tests::{Builder, Cluster};
 
@@ -79,9 +79,19 @@ impl Effort {
     }
 }
 
-pub fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort();
-    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
+pub fn median(times: Vec<Duration>) -> Duration {
+    Duration::from_secs_f64(median_of(times.iter().map(Duration::as_secs_f64).collect()))
+}
+
+pub fn median_of(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    (figures[(figures.len() - 1) / 2] + figures[figures.len() / 2]) / 2.0
+}
+
+pub fn timed(job: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    job();
+    start.elapsed()
 }
 
 /// Ranks with default settings, on the local disk that the peers use too.

@@ -1,10 +1,11 @@
 //! The same appends through `MPI_File_write_shared`.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use plaitfs_tests::{Cluster, Run, programs};
+use plaitfs_tests::{Cluster, Run, programs, records};
 
 use crate::job::{Job, WRITERS};
 use crate::measure::{HOUR, Timing, fresh_name};
@@ -20,11 +21,17 @@ pub struct Mpi<'a> {
     cluster: &'a Cluster,
     library: Library,
     program: String,
+    /// The runs that left a wrong file. Only `individual` may, which orders records by a coarse clock.
+    damaged: &'a Cell<usize>,
 }
 
 impl<'a> Mpi<'a> {
     /// None if the library is not installed.
-    pub fn compile(cluster: &'a Cluster, library: Library) -> Option<Self> {
+    pub fn compile(
+        cluster: &'a Cluster,
+        library: Library,
+        damaged: &'a Cell<usize>,
+    ) -> Option<Self> {
         let compiler = match library {
             Library::OpenMpi(_) => programs::open_mpi("mpicc"),
             Library::Mpich => Path::new("/usr/bin/mpicc.mpich").canonicalize().ok()?,
@@ -32,7 +39,7 @@ impl<'a> Mpi<'a> {
         let program = format!("./{}", fresh_name());
         fs::write(cluster.root().join("write_shared.c"), include_str!("write_shared.c")).unwrap();
         cluster.command(compiler).args(["-O2", "-o", &program, "write_shared.c"]).succeeds();
-        Some(Self { cluster, library, program })
+        Some(Self { cluster, library, program, damaged })
     }
 
     pub fn run(&self, job: &Job) -> Timing {
@@ -53,7 +60,14 @@ impl<'a> Mpi<'a> {
         mpirun.args([job.length, job.count].map(|number| number.to_string()));
         let outcome = mpirun.outcome_within(HOUR);
         assert!(outcome.status.success(), "{outcome:?}");
-        job.check_and_remove(&output, &output);
+        if let Library::OpenMpi("individual") = self.library {
+            let found = records::check(fs::File::open(&output).unwrap());
+            let is_sound = found.is_ok_and(|found| found.len() == job.records());
+            self.damaged.update(|runs| runs + usize::from(!is_sound));
+            fs::remove_file(&output).unwrap();
+        } else {
+            job.check_and_remove(&output, &output);
+        }
         let times =
             outcome.stdout.lines().find_map(|line| line.strip_prefix("seconds ")?.split_once(' '));
         let seconds = |text: &str| Duration::from_secs_f64(text.parse().unwrap());

@@ -18,7 +18,7 @@ const RECORD: usize = 250_000;
 const CONFIG: &str = "merge.aggregators = 1";
 
 pub fn shaped(effort: Effort) -> Table {
-    let records = effort.size(800);
+    let records = effort.size(400);
     let rails: [&[u32]; 4] = [&[400], &[200], &[400, 400], &[400, 200]];
     let sides = rails.map(|rails| Side::new("", Target::None, move || merge(rails, records)));
     let megabytes = (records * RECORD) as f64 / 1e6;

@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use plaitfs_client::{Amount, File, Group, Mode};
 use plaitfs_tests::{Cluster, Rank, Run, programs};
 
-use crate::measure::{Effort, HOUR, Side, fresh_name, ranks};
+use crate::measure::{Effort, HOUR, Side, fresh_name, median_of, ranks};
 use crate::table::{Table, Target};
 
 const TASKS: usize = 4;
 const LINE: usize = 100;
-const GIB: usize = 1 << 30;
 
 fn cluster_with_mpi() -> Cluster {
     let cluster = ranks(TASKS).start();
@@ -131,7 +130,7 @@ pub fn shared_reads(effort: Effort, batch: u64, lines: usize) -> Table {
 
 pub fn collective(effort: Effort) -> Table {
     let config = "[[files]]\nmatch = '*.bin'\ncollective_read = true";
-    let (cluster, mut bytes) = (ranks(8).config(config).start(), vec![0; effort.size(GIB)]);
+    let (cluster, mut bytes) = (ranks(8).config(config).start(), vec![0; effort.size(256 << 20)]);
     fastrand::fill(&mut bytes);
     // The kernel's count of what the daemons have read, by any means.
     let read_so_far = || -> usize {
@@ -158,11 +157,7 @@ pub fn collective(effort: Effort) -> Table {
     };
     let run = |_| [measure(&fresh_name()), measure("direct")].concat();
     let runs: Vec<_> = (0..effort.rounds).map(run).collect();
-    let median = |figure: usize| {
-        let mut figures: Vec<f64> = runs.iter().map(|run| run[figure]).collect();
-        figures.sort_by(f64::total_cmp);
-        figures[figures.len() / 2]
-    };
+    let median = |figure: usize| median_of(runs.iter().map(|run| run[figure]).collect());
     Table::figures(
         &format!(
             "8 ranks each read one file of {} MiB, which is in the backing's page cache.",

@@ -38,9 +38,12 @@ impl Table {
 
     /// Figures that stand alone: a name, a value, its unit and its target.
     pub fn figures(job: &str, figures: &[(impl fmt::Display, f64, &str, Target)]) -> Table {
-        let mut text = format!("{job}\n\n| Figure | Value | Target | Verdict |\n|---|--:|---|---|");
+        let head = format!("{job}\n\n| Figure | Value | Target | Verdict |\n|---|--:|---|---|");
+        let mut text = head.trim_start().to_owned();
         for (name, value, unit, target) in figures {
-            text += &format!("\n| {name} | {value:.2}{unit} | {} |", target.judge(*value, unit));
+            let digits = if value.abs() < 0.1 { 3 } else { 2 };
+            text +=
+                &format!("\n| {name} | {value:.digits$}{unit} | {} |", target.judge(*value, unit));
         }
         Table(text)
     }

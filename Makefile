@@ -25,7 +25,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo package test lint test-mpich test-nfs test-gluster test-ceph test-slurm test-install test-mixed test-planted bench bench-docs fuzz seeds soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-rdma test-gluster test-ceph test-slurm test-install test-mixed test-planted bench bench-docs fuzz seeds soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -50,6 +50,9 @@ lint: deps-lint
 test-nfs: deps-nfs debug-build
 	$(MOUNT_TESTS) $(call inside,$(NFS_RIG)) -- $(SHARED_BACKING_TESTS)
 	$(if $(ONLY),,$(TEST) --test mounts $(call inside,$(NFS_RIG) --root-squash) -- in_place::an_ordinary_user)
+
+test-rdma: deps-rdma debug-build
+	$(TEST) --test faults $(call inside,with-rdma.sh) -- --ignored --test-threads 1 rdma::$(ONLY)
 
 test-gluster: deps-gluster debug-build
 	$(MOUNT_TESTS) $(call inside,with-gluster.sh) -- $(SHARED_BACKING_TESTS)
@@ -89,7 +92,7 @@ fuzz: deps-build
 seeds: deps-build
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) cargo test -p plaitfs-engine --profile seeds --test simulation -- --nocapture every_seed
 
-soak: test test-mpich test-gluster test-ceph test-nfs test-slurm test-install test-mixed test-planted fuzz seeds
+soak: test test-mpich test-gluster test-ceph test-nfs test-rdma test-slurm test-install test-mixed test-planted fuzz seeds
 	$(MAKE) test-nfs NFS_VERSION=3
 	$(MAKE) test-nfs NFS_OPTIONS=nocto
 	for round in $$(seq $(SOAK_ROUNDS)); do \

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the Debian and Python packages that are missing for each named set.
 #
-#   scripts/install-deps.sh build|test|lint|nfs|gluster|ceph|mpich|slurm|bench...
+#   scripts/install-deps.sh build|test|lint|nfs|rdma|gluster|ceph|mpich|slurm|bench...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -13,15 +13,15 @@ packages_of() {
         test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
             strace bindfs xfsprogs environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
-        nfs) echo "$(packages_of test)" "$(emulator)" busybox-static cpio kmod e2fsprogs \
-            nfs-kernel-server ;;
+        nfs) echo "$(packages_of test)" "$(emulator)" nfs-kernel-server ;;
+        rdma) echo "$(packages_of test)" "$(emulator)" ibverbs-providers ;;
         gluster) echo "$(packages_of test)" glusterfs-server ;;
         ceph) echo "$(packages_of test)" ceph-mon ceph-osd ceph-mds ceph-fuse ;;
         mpich) echo "$(packages_of build)" mpich libmpich-dev ;;
         slurm) echo "$(packages_of test)" slurmctld slurmd slurm-client munge ;;
         bench) echo git "$(packages_of gluster)" "$(packages_of mpich)" "$(packages_of ceph)" \
             "$(packages_of nfs)" ;;
-        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, gluster, ceph, mpich, slurm or bench" >&2
+        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, rdma, gluster, ceph, mpich, slurm or bench" >&2
             exit 2 ;;
     esac
 }
@@ -29,6 +29,7 @@ packages_of() {
 emulator() {
     # The rig boots an x86-64 kernel on the host's own root directory.
     if [ "$(uname -m)" = x86_64 ]; then echo qemu-system-x86; fi
+    echo busybox-static cpio kmod e2fsprogs
 }
 
 as_root() {

@@ -17,9 +17,12 @@ pub struct Flags {
     /// Interface, subnet or address to merge over; repeat for more [default: every usable interface]
     #[arg(long = "rail", value_name = "RAIL")]
     pub rails: Vec<String>,
-    /// libfabric provider [default: auto]
+    /// libfabric provider; or one to prefer and one to fall back on, as in opx,tcp [default: auto]
     #[arg(long, value_name = "NAME")]
     pub provider: Option<String>,
+    /// The ports that rails may listen on, such as 7000-7099 [default: any]
+    #[arg(long, value_name = "FIRST-LAST")]
+    pub ports: Option<String>,
     /// How often a file with readers or several writers is merged [default: 100ms]
     #[arg(long, value_name = "DURATION")]
     pub interval: Option<String>,

@@ -133,6 +133,13 @@ pub(crate) const KEYS: &[Key] = &[
         get: |c| Some(c.fabric.rails.clone().into()),
     },
     Key {
+        name: "fabric.ports",
+        flag: ("--ports", |f| Value::of(&f.ports)),
+        is_path: false,
+        set: |c, v| v.ports().map(|ports| c.fabric.ports = Some(ports)),
+        get: |c| c.fabric.ports.as_ref().map(|it| format!("{}-{}", it.start(), it.end()).into()),
+    },
+    Key {
         name: "metrics.listen",
         flag: ("--metrics", |f| Value::of(&f.metrics)),
         is_path: false,

@@ -86,10 +86,12 @@ pub struct Merge {
 /// The `[fabric]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fabric {
-    /// A libfabric provider, or `auto`.
+    /// libfabric providers with commas between them, or `auto`.
     pub provider: String,
-    /// Interfaces, subnets or addresses. Empty means the node's usable interfaces.
+    /// Interfaces, subnets, addresses or domains. Empty means the node's usable interfaces.
     pub rails: Vec<String>,
+    /// Where rails listen. `None` means anywhere.
+    pub ports: Option<std::ops::RangeInclusive<u16>>,
 }
 
 impl Default for Config {
@@ -107,7 +109,7 @@ impl Default for Config {
                 aggregators: 4,
                 deadline: Duration::from_secs(2),
             },
-            fabric: Fabric { provider: "auto".into(), rails: Vec::new() },
+            fabric: Fabric { provider: "auto".into(), rails: Vec::new(), ports: None },
             metrics: Metrics::default(),
             files: FileRules::default(),
             sources: Sources::default(),

@@ -73,6 +73,18 @@ impl Value {
         address.map_err(|_| format!("{text:?} is neither a port nor an address like 10.0.0.5:9477"))
     }
 
+    /// One port, or the first and the last.
+    pub fn ports(&self) -> Result<RangeInclusive<u16>, String> {
+        let text = self.text()?;
+        let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+        match [first, last].map(|port| port.trim().parse::<u16>()) {
+            [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
+            _ => {
+                Err(format!("{text:?} is not a range of ports from 1 to 65535, like \"7000-7099\""))
+            }
+        }
+    }
+
     pub fn size(&self, range: RangeInclusive<u64>) -> Result<u64, String> {
         self.within(parse_size, range, format_size)
     }

@@ -83,13 +83,13 @@ fn flags_override_variables_which_override_the_file() {
 fn every_flag_reaches_its_key() {
     let arguments = "--journal-dir /j --journal-max-size 8M --rail a --rail b,c --provider tcp \
         --interval 5ms --stripe-size 4k --aggregators 64 --deadline 1min --allow-other --log-level WARN \
-        --profile --metrics 9477";
+        --profile --metrics 9477 --ports 7000:7099";
     let config = Machine::new().load(&[], &arguments.split(' ').collect::<Vec<_>>()).unwrap();
     let expected = "allow_other = true\nlog_level = 'warn'\nprofile = true
         metrics = { listen = '127.0.0.1:9477' }
         journal = { dir = '/j', max_size = '8MiB' }
         merge = { interval = '5ms', stripe_size = '4KiB', aggregators = 64, deadline = '1m' }
-        fabric = { provider = 'tcp', rails = ['a', 'b', 'c'] }";
+        fabric = { provider = 'tcp', rails = ['a', 'b', 'c'], ports = '7000-7099' }";
     assert_eq!(values(&config), expected.parse().unwrap());
 }
 
@@ -148,6 +148,8 @@ fn a_mistake_is_refused_in_one_line_with_its_place_and_its_fix() {
         ("fabric.rails = 'a b c d e f g h i'", 1, "at most 8"),
         ("fabric.rails = ['a', 'a']", 1, "twice"),
         ("fabric.rails = ['']", 1, "empty"),
+        ("fabric.ports = '7099-7000'", 1, "range of ports"),
+        ("fabric.ports = '0-70000'", 1, "range of ports"),
         ("backing =\u{a0}'/b'", 1, "non-breaking space"),
         ("backing = “/b”", 1, "curly quote"),
         ("backing = ''", 1, "empty"),

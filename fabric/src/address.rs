@@ -7,7 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, MAX_RAILS};
 
@@ -28,11 +28,34 @@ pub struct Address {
     /// Equal for two ranks exactly when they share a loopback interface.
     pub(crate) host: String,
     pub(crate) rails: Vec<RailAddress>,
+    /// Its rails are numbered after the others.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "in_cards_only")]
+    pub(crate) preferred: Option<Preferred>,
+}
+
+/// The rails of a faster provider, which a peer may lack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Preferred {
+    pub provider: String,
+    pub rails: Vec<RailAddress>,
+}
+
+/// A greeting's header has no room for more fields, so there the preferred rails are the payload.
+mod in_cards_only {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(it: &Option<Preferred>, to: S) -> Result<S::Ok, S::Error> {
+        if to.is_human_readable() { it.serialize(to) } else { to.serialize_unit() }
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Preferred>, D::Error> {
+        if from.is_human_readable() { Option::deserialize(from) } else { Ok(None) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RailAddress {
-    /// The rail's own address, with the prefix length of its subnet.
+    /// The rail's own address, with the prefix length of its subnet. A domain has `0.0.0.0/0`.
     pub ip: IpNet,
     pub endpoint: EndpointName,
 }
@@ -46,18 +69,57 @@ pub(crate) enum EndpointName {
 }
 
 impl Address {
-    /// Pairs our rails with the peer's, as (ours, theirs). Never empty.
+    /// Each provider with its rails, and the number of the first of them.
+    fn providers(&self) -> impl DoubleEndedIterator<Item = (&str, &[RailAddress], usize)> {
+        let preferred =
+            self.preferred.iter().map(|it| (&*it.provider, &*it.rails, self.rails.len()));
+        [(&*self.provider, &*self.rails, 0)].into_iter().chain(preferred)
+    }
+
+    /// Every rail in the order of their numbers, with its provider.
+    pub(crate) fn all_rails(&self) -> impl Iterator<Item = (&str, &RailAddress)> {
+        self.providers().flat_map(|(name, rails, _)| rails.iter().map(move |rail| (name, rail)))
+    }
+
+    /// Whether it has any provider but TCP. A rank that has none may not know of preferred rails.
+    pub(crate) fn goes_beyond_tcp(&self) -> bool {
+        self.providers().any(|(name, ..)| name != "tcp")
+    }
+
+    /// Pairs our rails with the peer's of the same provider, as (ours, theirs). Never empty.
     pub(crate) fn pair(&self, peer: PeerId, other: &Address) -> Result<Vec<(usize, usize)>, Error> {
-        if self.provider != other.provider {
+        let (mut lists, same_host) = (Vec::new(), self.host == other.host);
+        for (provider, ours, our_first) in self.providers().rev() {
+            for (_, theirs, their_first) in other.providers().filter(|it| it.0 == provider) {
+                let pairs = Self::pair_rails(ours, theirs, same_host).into_iter();
+                lists.push(pairs.map(move |pair| (our_first + pair.0, their_first + pair.1)));
+            }
+        }
+        if lists.is_empty() {
             let (theirs, ours) = (other.provider.clone(), self.provider.clone());
             return Err(Error::OtherProvider { peer, theirs, ours });
         }
-        let ips = |&(ours, theirs): &(usize, usize)| (self.rails[ours].ip, other.rails[theirs].ip);
-        let mut candidates: Vec<_> = (0..self.rails.len())
-            .flat_map(|ours| {
-                (0..other.rails.len().min(MAX_RAILS)).map(move |theirs| (ours, theirs))
-            })
-            .filter(|pair| self.may_reach(ips(pair), self.host == other.host))
+        // The providers take turns, so that the limit leaves some pairs of each.
+        let mut pairs = Vec::new();
+        (0..MAX_RAILS).for_each(|_| pairs.extend(lists.iter_mut().filter_map(Iterator::next)));
+        if pairs.is_empty() {
+            return Err(Error::NoCommonRail { peer, address: other.to_string() });
+        }
+        pairs.truncate(MAX_RAILS);
+        pairs.sort_unstable();
+        Ok(pairs)
+    }
+
+    /// The best pairs come first.
+    fn pair_rails(
+        own: &[RailAddress],
+        far: &[RailAddress],
+        same_host: bool,
+    ) -> Vec<(usize, usize)> {
+        let ips = |&(ours, theirs): &(usize, usize)| (own[ours].ip, far[theirs].ip);
+        let mut candidates: Vec<_> = (0..own.len())
+            .flat_map(|ours| (0..far.len().min(MAX_RAILS)).map(move |theirs| (ours, theirs)))
+            .filter(|pair| Self::may_reach(own, ips(pair), same_host))
             .collect();
         let on_loopback = |pair: &_| {
             let (ours, theirs) = ips(pair);
@@ -85,18 +147,14 @@ impl Address {
                 }
             }
         }
-        if pairs.is_empty() {
-            return Err(Error::NoCommonRail { peer, address: other.to_string() });
-        }
-        pairs.truncate(MAX_RAILS);
-        pairs.sort_unstable();
-        Ok(pairs)
+        pairs
     }
 
-    fn may_reach(&self, (ours, theirs): (IpNet, IpNet), same_host: bool) -> bool {
+    fn may_reach(own: &[RailAddress], (ours, theirs): (IpNet, IpNet), same_host: bool) -> bool {
         let (ours, theirs) = (ours.addr(), theirs.addr());
         // Container bridges give every host the same private address, which leads back to us.
-        let is_also_ours = self.rails.iter().any(|rail| rail.ip.addr() == theirs);
+        let is_also_ours =
+            !theirs.is_unspecified() && own.iter().any(|rail| rail.ip.addr() == theirs);
         ours.is_ipv4() == theirs.is_ipv4()
             && (same_host || !(ours.is_loopback() || theirs.is_loopback() || is_also_ours))
     }
@@ -121,6 +179,9 @@ impl fmt::Display for RailAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.endpoint {
             EndpointName::Port(port) => SocketAddr::new(self.ip.addr(), *port).fmt(f),
+            EndpointName::Opaque(name) if self.ip.addr().is_unspecified() => {
+                name.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+            }
             EndpointName::Opaque(name) => write!(f, "{}/{}", self.ip.addr(), name.escape_ascii()),
         }
     }
@@ -133,7 +194,47 @@ pub(crate) mod tests {
     pub fn address(host: &str, ips: &[&str]) -> Address {
         let rail =
             |ip: &&str| RailAddress { ip: ip.parse().unwrap(), endpoint: EndpointName::Port(7000) };
-        Address { provider: "tcp".into(), host: host.into(), rails: ips.iter().map(rail).collect() }
+        let rails = ips.iter().map(rail).collect();
+        Address { provider: "tcp".into(), host: host.into(), rails, preferred: None }
+    }
+
+    fn preferring(provider: &str, ips: &[&str], common: Address) -> Address {
+        let preferred = Preferred { provider: provider.into(), rails: address("", ips).rails };
+        Address { preferred: Some(preferred), ..common }
+    }
+
+    #[test]
+    fn rails_pair_within_each_provider_that_both_ranks_have() {
+        let (here, far) = (["10.1.0.1/24", "10.2.0.1/24"], ["10.1.0.2/24", "10.2.0.2/24"]);
+        let ours = preferring("verbs", &here[1..], address("here", &here));
+        let with = |theirs| ours.pair(PeerId(1), &theirs).unwrap();
+        let tcp = || address("far", &far);
+        assert_eq!(with(preferring("verbs", &far, tcp())), [(0, 0), (1, 1), (2, 3)]);
+        assert_eq!(with(preferring("efa", &far, tcp())), [(0, 0), (1, 1)]);
+        assert_eq!(with(tcp()), [(0, 0), (1, 1)]);
+        assert_eq!(with(Address { provider: "verbs".into(), ..tcp() }), [(2, 1)]);
+    }
+
+    #[test]
+    fn domains_pair_in_order_and_leave_a_pair_to_tcp() {
+        let domains = ["0.0.0.0/0"; MAX_RAILS];
+        let [ours, theirs] = [("here", "10.1.0.1/24"), ("far", "10.1.0.2/24")]
+            .map(|(host, ip)| preferring("cxi", &domains, address(host, &[ip])));
+        let wanted: Vec<_> = (0..MAX_RAILS).map(|rail| (rail, rail)).collect();
+        assert_eq!(ours.pair(PeerId(1), &theirs).unwrap(), wanted);
+    }
+
+    #[test]
+    fn preferred_rails_add_a_field_to_a_card_and_nothing_to_a_header() {
+        let common = address("h", &["10.1.0.1/24"]);
+        let both = preferring("verbs", &["10.1.0.1/24"], common.clone());
+        let rails = r#""rails":[{"ip":"10.1.0.1/24","endpoint":{"port":7000}}]"#;
+        let json = format!(
+            r#"{{"provider":"tcp","host":"h",{rails},"preferred":{{"provider":"verbs",{rails}}}}}"#
+        );
+        assert_eq!(serde_json::to_string(&both).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Address>(&json).unwrap(), both);
+        assert_eq!(postcard::to_stdvec(&both).unwrap(), postcard::to_stdvec(&common).unwrap());
     }
 
     fn pairs(ours: &[&str], host: &str, theirs: &[&str]) -> Vec<(usize, usize)> {

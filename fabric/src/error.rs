@@ -6,7 +6,7 @@ use crate::{MAX_MESSAGE, MAX_RAILS, PeerId};
 pub enum Error {
     /// A rail matches nothing on this node.
     #[error(
-        "rail {rail:?} is not an interface, subnet or address of this node; set fabric.rails to some of: {known}"
+        "rail {rail:?} is not an interface, subnet, address or domain of this node; set fabric.rails to some of: {known}"
     )]
     UnknownRail { rail: String, known: String },
     /// More rails were named than an address holds.
@@ -20,6 +20,17 @@ pub enum Error {
         "libfabric provider {provider:?} cannot send reliable datagrams on {rail}; set fabric.provider to one of: {known}"
     )]
     UnusableProvider { provider: String, rail: String, known: String },
+    /// The provider would open, and then connect to nobody. The sizes are in KiB, as `ulimit` has them.
+    #[error(
+        "provider {provider:?} needs {needed} KiB of locked memory, and `ulimit -l` allows {allowed}; raise that limit, or set fabric.provider to tcp"
+    )]
+    LockedMemory { provider: String, needed: usize, allowed: u64 },
+    /// Another endpoint listens on the port.
+    #[error("the port is in use")]
+    PortInUse,
+    /// Every port of the range is taken.
+    #[error("ports {first} to {last} are all in use on {rail}; widen fabric.ports")]
+    NoFreePort { first: u16, last: u16, rail: String },
     /// A call into libfabric or the system failed.
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },

@@ -1,6 +1,7 @@
 //! The handle through which a rank talks to its peers.
 
 use std::{
+    ops::RangeInclusive,
     sync::Arc,
     thread::{self, JoinHandle},
 };
@@ -11,6 +12,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Address, Error, PeerId, Request, Stats,
+    address::Preferred,
+    choice::{self, Choice},
     driver::Driver,
     interfaces,
     machine::{Content, Event, Machine},
@@ -26,10 +29,13 @@ pub struct Options {
     pub id: PeerId,
     /// The secret that all peers share.
     pub key: [u8; 32],
-    /// `auto`, or the name of a libfabric provider.
+    /// `auto`, or libfabric providers with commas between them. The last is always opened, and so is
+    /// the first other that can be, which is preferred.
     pub provider: String,
-    /// Interfaces, subnets or addresses. Empty means every usable interface, and loopback.
+    /// Interfaces, subnets, addresses or domains. Empty means every usable interface, and loopback.
     pub rails: Vec<String>,
+    /// Where rails listen. None leaves that to the system.
+    pub ports: Option<RangeInclusive<u16>>,
 }
 
 /// One rank's end of the fabric. Its thread ends when the last clone is dropped.
@@ -40,31 +46,26 @@ struct Inner {
     shared: Arc<Shared>,
     address: Address,
     rail_names: Vec<String>,
+    fallback: Option<String>,
     driver: Option<JoinHandle<()>>,
 }
 
 impl Fabric {
     /// Opens an endpoint on each rail.
     pub fn open(options: Options) -> Result<Fabric, Error> {
-        let (mut rails, mut rail_names, mut failure) = (Vec::new(), Vec::new(), Error::NoRails);
-        for interface in interfaces::resolve(&options.rails)? {
-            match Rail::open(&options.provider, &interface) {
-                Ok(rail) => {
-                    rails.push(rail);
-                    rail_names.push(interface.name);
-                }
-                // A provider for special hardware serves only some of a node's interfaces.
-                Err(error @ Error::UnusableProvider { .. }) if options.rails.is_empty() => {
-                    failure = error
-                }
-                Err(error) => return Err(error),
-            }
-        }
+        let Choice { common, preferred, fallback } = choice::open(&options)?;
+        let addresses = |rails: &[Rail]| rails.iter().map(|rail| rail.address.clone()).collect();
         let address = Address {
-            provider: rails.first().ok_or(failure)?.provider.name.clone(),
+            provider: common[0].provider.name.clone(),
             host: interfaces::host_identity()?,
-            rails: rails.iter().map(|rail| rail.address.clone()).collect(),
+            rails: addresses(&common),
+            preferred: preferred.first().map(|rail| Preferred {
+                provider: rail.provider.name.clone(),
+                rails: addresses(&preferred),
+            }),
         };
+        let rails: Vec<_> = common.into_iter().chain(preferred).collect();
+        let rail_names = rails.iter().map(|rail| rail.place.name.clone()).collect();
 
         let mut random = [0; 8];
         getrandom(&mut random, GetRandomFlags::empty())
@@ -75,7 +76,7 @@ impl Fabric {
         let driver = Driver::new(shared.clone(), key, rails);
         let driver = (thread::Builder::new().name("fabric".into()).spawn(|| driver.run()))
             .map_err(|cause| Error::system("start the fabric's thread", cause))?;
-        Ok(Self(Arc::new(Inner { shared, address, rail_names, driver: Some(driver) })))
+        Ok(Self(Arc::new(Inner { shared, address, rail_names, fallback, driver: Some(driver) })))
     }
 
     /// What peers need in order to reach this rank.
@@ -162,7 +163,7 @@ impl Fabric {
         for (rail, name) in stats.rails.iter_mut().zip(&self.0.rail_names) {
             rail.name.clone_from(name);
         }
-        stats
+        Stats { fallback: self.0.fallback.clone(), ..stats }
     }
 }
 

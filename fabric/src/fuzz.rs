@@ -16,8 +16,12 @@ pub fn fuzz_wire(bytes: &[u8]) {
         ip: IpAddr::from([127, 0, 0, last]).into(),
         endpoint: EndpointName::Port(1),
     };
-    let address =
-        Address { provider: String::new(), host: String::new(), rails: vec![rail(1), rail(2)] };
+    let address = Address {
+        provider: String::new(),
+        host: String::new(),
+        rails: vec![rail(1), rail(2)],
+        preferred: None,
+    };
     let key = Key::new(&[0; 32]);
     let mut machine = Machine::new(PeerId(0), key.clone(), address.clone(), 0);
     let (address, mut now) = (Arc::new(address), Duration::ZERO);

@@ -1,13 +1,13 @@
 //! Turns the rails that a user names into addresses of this node.
 
-use std::{fs, net::IpAddr};
+use std::{fmt, fs, net::IpAddr};
 
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
 use crate::{Error, MAX_RAILS};
 
-/// One address of a network interface.
+/// One address of a network interface; or a libfabric domain, which has none.
 #[derive(Clone, Debug)]
 pub(crate) struct Interface {
     pub name: String,
@@ -16,24 +16,40 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    fn is_loopback(&self) -> bool {
+    pub fn domain(name: String) -> Self {
+        Self { name, ip: IpNet::default(), up: true }
+    }
+
+    pub fn is_domain(&self) -> bool {
+        self.ip.addr().is_unspecified()
+    }
+
+    pub fn is_loopback(&self) -> bool {
         self.ip.addr().is_loopback()
     }
 }
 
-/// The interfaces for `rails`, or the usable ones if there are none.
-pub(crate) fn resolve(rails: &[String]) -> Result<Vec<Interface>, Error> {
+impl fmt::Display for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_domain() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{} ({})", self.name, self.ip)
+        }
+    }
+}
+
+/// The interfaces for `rails`, or the usable ones if there are none. Also gives the rails that match none.
+pub(crate) fn resolve(rails: &[String]) -> Result<(Vec<Interface>, Vec<&str>), Error> {
     let all = list()?;
     if rails.is_empty() {
-        return discover(all);
+        return Ok((discover(all)?, Vec::new()));
     }
-    let mut chosen: Vec<Interface> = Vec::new();
+    let (mut chosen, mut others) = (Vec::<Interface>::new(), Vec::new());
     for rail in rails {
         let found = matching(rail.trim(), &all);
         if found.is_empty() {
-            let known: Vec<_> =
-                all.iter().map(|one| format!("{} ({})", one.name, one.ip)).collect();
-            return Err(Error::UnknownRail { rail: rail.clone(), known: known.join(", ") });
+            others.push(rail.trim());
         }
         for one in found {
             if chosen.iter().all(|other| other.ip != one.ip) {
@@ -44,7 +60,12 @@ pub(crate) fn resolve(rails: &[String]) -> Result<Vec<Interface>, Error> {
     if chosen.len() > MAX_RAILS {
         return Err(Error::TooManyRails(chosen.len()));
     }
-    Ok(chosen)
+    Ok((chosen, others))
+}
+
+/// What a user could have named.
+pub(crate) fn names() -> Result<Vec<String>, Error> {
+    Ok(list()?.iter().map(Interface::to_string).collect())
 }
 
 /// Names this boot of this kernel, and the caller's network namespace in it.

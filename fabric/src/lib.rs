@@ -6,6 +6,7 @@
 //! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 mod address;
+mod choice;
 mod driver;
 mod error;
 mod fabric;
@@ -31,5 +32,5 @@ pub use stats::{PeerStats, RailStats, Stats};
 /// The largest encoded message, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
 
-/// The most rails that one rank can have.
+/// The most rails that a rank has for one provider, and the most pairs of rails that two ranks use.
 pub const MAX_RAILS: usize = 8;

@@ -6,6 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -20,7 +21,7 @@ use crate::{
 
 /// Endpoints are numbered in the order of their opening.
 const LISTENER: u64 = 0;
-const MAX_DIALERS: usize = 4;
+pub(crate) const MAX_DIALERS: usize = 4;
 /// Past this the oldest waiting packet is lost, which the machine repairs.
 const MAX_WAITING: usize = 128;
 /// Each try at a dead peer is a connection attempt, so tries are spaced out.
@@ -67,6 +68,7 @@ impl Route {
 }
 
 pub(crate) struct Rail {
+    pub place: Interface,
     pub address: RailAddress,
     pub provider: Provider,
     endpoints: BTreeMap<u64, Endpoint>,
@@ -80,18 +82,26 @@ pub(crate) struct Rail {
 }
 
 impl Rail {
-    pub fn open(provider: &str, interface: &Interface) -> Result<Self, Error> {
-        let provider = Provider::find(provider, interface.ip.addr(), 0)?;
-        let failed = |cause| {
-            let Interface { name, ip, .. } = interface;
-            Error::system(
-                format!("open rail {name} ({ip}) with fabric.provider {:?}", provider.name),
-                cause,
-            )
+    pub fn open(
+        provider: Provider,
+        place: &Interface,
+        ports: Option<&RangeInclusive<u16>>,
+    ) -> Result<Self, Error> {
+        let failed = |cause| match cause {
+            Error::NoFreePort { .. } => cause,
+            _ => {
+                let action = format!("open rail {place} with fabric.provider {:?}", provider.name);
+                Error::system(action, cause)
+            }
         };
-        let listener = Endpoint::open(&provider, true).map_err(failed)?;
+        let listener = match ports.filter(|_| provider.has_ports()) {
+            Some(ports) => listen_within(&provider, place, ports),
+            None => Endpoint::open(&provider, true),
+        };
+        let listener = listener.map_err(failed)?;
         Ok(Self {
-            address: RailAddress { ip: interface.ip, endpoint: listener.name().map_err(failed)? },
+            place: place.clone(),
+            address: RailAddress { ip: place.ip, endpoint: listener.name().map_err(failed)? },
             provider,
             endpoints: BTreeMap::from([(LISTENER, listener)]),
             newest: LISTENER,
@@ -144,6 +154,10 @@ impl Rail {
 
     /// Moves a link to an endpoint that it has not used yet.
     pub fn redial(&mut self, now: Time, link: LinkId) {
+        // A domain has no connections to renew, and its endpoints are scarce.
+        if self.place.is_domain() {
+            return;
+        }
         self.revive_listener(now);
         let Some(route) = self.routes.get_mut(&link) else { return };
         if route.endpoint == self.newest || !self.endpoints.contains_key(&self.newest) {
@@ -193,8 +207,7 @@ impl Rail {
             (self.redials, self.heard_at) = (0, None);
         }
         if !self.endpoints.contains_key(&LISTENER) {
-            let provider = Provider::find(&self.provider.name, self.address.ip.addr(), port);
-            match provider.and_then(|provider| Endpoint::open(&provider, true)) {
+            match listen_on(&self.provider, &self.place, port) {
                 Ok(listener) => drop(self.endpoints.insert(LISTENER, listener)),
                 Err(error) => {
                     tracing::warn!(rail = %self.address, %error, "cannot listen again yet")
@@ -202,6 +215,29 @@ impl Rail {
             }
         }
     }
+}
+
+fn listen_on(provider: &Provider, place: &Interface, port: u16) -> Result<Endpoint, Error> {
+    let found = Provider::find(&provider.name, place, port);
+    Endpoint::open(&found.ok_or_else(|| Provider::refusal(&provider.name, place))?, true)
+}
+
+/// Each process starts at another port, so that a node's ranks seldom try the same ones.
+fn listen_within(
+    provider: &Provider,
+    place: &Interface,
+    ports: &RangeInclusive<u16>,
+) -> Result<Endpoint, Error> {
+    let start = std::process::id() as usize % ports.len().max(1);
+    let all = ports.clone().cycle().skip(start).take(ports.len());
+    let mut tries = all.map(|port| listen_on(provider, place, port));
+    tries.find(|outcome| !matches!(outcome, Err(Error::PortInUse))).unwrap_or_else(|| {
+        Err(Error::NoFreePort {
+            first: *ports.start(),
+            last: *ports.end(),
+            rail: place.to_string(),
+        })
+    })
 }
 
 fn release(route: &Route, endpoints: &mut BTreeMap<u64, Endpoint>) {
@@ -224,7 +260,8 @@ mod tests {
     };
 
     fn open() -> Rail {
-        Rail::open("auto", &resolve(&["127.0.0.1".into()]).unwrap()[0]).unwrap()
+        let place = resolve(&["127.0.0.1".into()]).unwrap().0.remove(0);
+        Rail::open(Provider::find("tcp", &place, 0).unwrap(), &place, None).unwrap()
     }
 
     fn link(peer: u128) -> LinkId {

@@ -5,7 +5,10 @@ use crate::PeerId;
 /// The fabric's state and counters at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stats {
+    /// The one that every rank needs. Some rails may have a faster one.
     pub provider: String,
+    /// Why a faster provider is not used, though this node has it or the settings name it.
+    pub fallback: Option<String>,
     pub rails: Vec<RailStats>,
     /// The peers with which there was traffic in the last minutes.
     pub peers: Vec<PeerStats>,
@@ -17,6 +20,7 @@ pub struct Stats {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RailStats {
     pub name: String,
+    pub provider: String,
     pub address: String,
     /// False when no peer answers on this rail, though one of them answers on another.
     pub healthy: bool,

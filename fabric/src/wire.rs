@@ -46,8 +46,8 @@ pub(crate) struct Header {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Kind {
-    /// A heartbeat for a receiver that may not know the sender.
-    Greeting(Address),
+    /// A heartbeat for a receiver that may not know the sender. Any payload is its preferred rails.
+    Greeting(Box<Address>),
     Heartbeat,
     /// The only kind that is not acknowledged in turn.
     Acknowledgement,
@@ -142,6 +142,7 @@ impl Key {
                     && index < chunk_count(length)
                     && payload.len() == chunk_range(length, index).len()
             }
+            Kind::Greeting(_) => true,
             _ => payload.is_empty(),
         };
         let in_range = usize::from(header.link) < MAX_RAILS
@@ -184,7 +185,7 @@ pub(crate) mod tests {
     #[test]
     fn version_1_packets_are_still_read_and_written() {
         let packets = [
-            packet(Kind::Greeting(address("h", &["10.1.0.1/24", "fd00::1/64"])), b""),
+            packet(Kind::Greeting(address("h", &["10.1.0.1/24", "fd00::1/64"]).into()), b""),
             packet(Kind::Heartbeat, b""),
             packet(Kind::Acknowledgement, b""),
             packet(Kind::Chunk { message: 7, length: CHUNK as u32 + 5, index: 1 }, b"hello"),

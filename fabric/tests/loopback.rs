@@ -172,6 +172,76 @@ fn other_providers_work_but_not_with_the_default_one() {
     }
 }
 
+/// The bytes that a rank has sent through a provider.
+fn sent_by(fabric: &Fabric, provider: &str) -> u64 {
+    let rails = fabric.stats().rails.into_iter().filter(|rail| rail.provider == provider);
+    rails.map(|rail| rail.sent_bytes).sum()
+}
+
+fn open_with(id: u128, provider: &str, rails: &[&str]) -> Fabric {
+    Fabric::open(Options { provider: provider.into(), ..options(id, rails) }).unwrap()
+}
+
+#[test]
+fn a_preferred_provider_carries_everything_between_the_ranks_that_have_it() {
+    for (provider, rails) in [("sockets", &RAILS[..1]), ("shm", &["shm", RAILS[0]][..])] {
+        let [a, b] = [1, 2].map(|id| open_with(id, &format!("{provider},tcp"), rails));
+        let without = open(3, &RAILS);
+        a.insert(PeerId(2), b.address()).unwrap();
+        transfer(&a, 2, &b, &noise(10));
+        for (from, id, to) in [(&a, 2, &b), (&b, 1, &a)] {
+            eventually("the preferred rail carries a message alone", || {
+                let before = sent_by(from, "tcp");
+                transfer(from, id, to, &noise(1 << 20));
+                sent_by(from, "tcp") == before
+            });
+            assert!(sent_by(from, provider) >= 1 << 20 && from.stats().fallback.is_none());
+        }
+        let before = sent_by(&a, provider);
+        without.insert(PeerId(1), a.address()).unwrap();
+        transfer(&without, 1, &a, &noise(10));
+        transfer(&a, 3, &without, &noise(1 << 20));
+        assert_eq!(sent_by(&a, provider), before);
+    }
+}
+
+#[test]
+fn a_rail_can_be_a_domain_with_an_address_of_its_own_kind() {
+    let [a, b] = [1, 2].map(|id| open_with(id, "shm", &["shm"]));
+    let card = serde_json::to_string(&b.address()).unwrap();
+    assert!(card.contains("opaque") && !card.contains("127.0"), "{card}");
+    a.insert(PeerId(2), serde_json::from_str(&card).unwrap()).unwrap();
+    transfer(&a, 2, &b, &noise(1 << 20));
+    transfer(&b, 1, &a, &noise(10));
+    let mistaken = Options { provider: "shm".into(), ..options(3, &["shm9"]) };
+    let refusal = Fabric::open(mistaken).err().unwrap().to_string();
+    assert!(refusal.contains("\"shm9\"") && refusal.ends_with(", shm"), "{refusal}");
+}
+
+#[test]
+fn a_preferred_provider_that_is_missing_is_reported() {
+    let stats = open_with(1, "pigeon,tcp", &RAILS).stats();
+    assert_eq!((stats.provider.as_str(), stats.rails.len()), ("tcp", 2));
+    assert!(stats.fallback.unwrap().contains("\"pigeon\" serves none"));
+    assert_eq!(open(1, &RAILS).stats().fallback, None);
+}
+
+#[test]
+fn rails_listen_within_the_range_of_ports_until_it_is_used_up() {
+    // An address that no other test uses, and ports below those that the system gives out.
+    let rail = format!("127.77.{}.{}", std::process::id() >> 8 & 255, std::process::id() & 255);
+    let within =
+        |id| Fabric::open(Options { ports: Some(21_000..=21_002), ..options(id, &[&rail]) });
+    let ranks = [1, 2, 3].map(|id| within(id).unwrap());
+    let mut addresses = ranks.each_ref().map(|rank| rank.stats().rails.remove(0).address);
+    addresses.sort();
+    assert_eq!(addresses, [21_000, 21_001, 21_002].map(|port| format!("{rail}:{port}")));
+    ranks[0].insert(PeerId(2), ranks[1].address()).unwrap();
+    transfer(&ranks[0], 2, &ranks[1], &noise(100_000));
+    let refusal = within(4).err().unwrap().to_string();
+    assert!(refusal.contains("21000 to 21002") && refusal.contains("fabric.ports"), "{refusal}");
+}
+
 #[test]
 #[ignore = "a measurement, not a test"]
 fn measure_latency_and_speed() {

@@ -33,7 +33,10 @@ pub struct RankReport {
     /// How often each has happened. One that has not is left out.
     pub incidents: BTreeMap<String, u64>,
     pub counters: Counters,
+    /// The one that every rank needs. Some rails may have a faster one.
     pub provider: String,
+    /// Why a faster provider is not used, though this node has it or the settings name it.
+    pub fallback: Option<String>,
     pub rails: Vec<RailReport>,
     /// Packets dropped as forged, malformed or replayed.
     pub refused_packets: u64,
@@ -68,6 +71,7 @@ pub struct Counters {
 #[serde(default)]
 pub struct RailReport {
     pub name: String,
+    pub provider: String,
     pub address: String,
     pub healthy: bool,
     pub sent_bytes: u64,

@@ -65,14 +65,22 @@ fn describe_rank(report: &RankReport) -> String {
         ("last error", report.last_error.clone().unwrap_or_else(|| "none".into())),
     ];
     let warnings = report.warnings.iter().map(|warning| ("WARNING", warning.clone()));
-    let facts = facts.into_iter().chain(warnings);
+    let fallback = report.fallback.iter().map(|reason| ("fallback", reason.clone()));
+    let facts = facts.into_iter().chain(fallback).chain(warnings);
     let mut text = table(facts.map(|(name, value)| vec![name.to_owned(), value])) + "\n";
     let rails = report.rails.iter().map(|rail| {
         let health = if rail.healthy { "up" } else { "DOWN" };
         let (sent, received) = (size(rail.sent_bytes), size(rail.received_bytes));
-        vec![rail.name.clone(), rail.address.clone(), health.into(), sent, received]
+        vec![
+            rail.name.clone(),
+            rail.provider.clone(),
+            rail.address.clone(),
+            health.into(),
+            sent,
+            received,
+        ]
     });
-    text += &titled(&["RAIL", "ADDRESS", "HEALTH", "SENT", "RECEIVED"], rails);
+    text += &titled(&["RAIL", "PROVIDER", "ADDRESS", "HEALTH", "SENT", "RECEIVED"], rails);
     let peers = report.peers.iter().map(|peer| {
         let health = match (peer.reachable, peer.sick) {
             (false, _) => "SILENT",

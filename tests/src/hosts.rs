@@ -43,7 +43,15 @@ impl Hosts {
     /// Silently drops all that crosses these rails, and heals the others.
     pub fn cut(&self, rails: &[usize]) {
         let drop = |rail| format!("add rule inet cut in iifname rail{rail} drop;");
-        let rules: String = rails.iter().map(drop).collect();
+        self.filter(&rails.iter().map(drop).collect::<String>());
+    }
+
+    /// Silently drops new connections to all ports but these.
+    pub fn allow_only(&self, ports: &str) {
+        self.filter(&format!("add rule inet cut in tcp flags == syn tcp dport != {ports} drop;"));
+    }
+
+    fn filter(&self, rules: &str) {
         let chain = "add chain inet cut in { type filter hook input priority 0; }";
         for host in 0..2 {
             self.run(host, &format!("nft 'flush ruleset; add table inet cut; {chain}; {rules}'"));

@@ -21,6 +21,7 @@ pub struct Status {
     pub sickness: Option<String>,
     pub incidents: BTreeMap<String, u64>,
     pub counters: Counters,
+    pub fallback: Option<String>,
     pub rails: Vec<Rail>,
     pub peers: Vec<Peer>,
 }
@@ -50,6 +51,7 @@ pub struct Counters {
 #[derive(Debug, Deserialize)]
 pub struct Rail {
     pub name: String,
+    pub provider: String,
     pub address: String,
     pub healthy: bool,
     pub sent_bytes: u64,

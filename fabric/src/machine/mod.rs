@@ -102,6 +102,10 @@ struct Common {
 }
 
 impl Common {
+    fn greeting(&self) -> Kind {
+        Kind::Greeting(Box::new(self.address.clone()))
+    }
+
     fn new_session(&mut self) -> u64 {
         self.last_session += 1;
         self.last_session
@@ -127,9 +131,12 @@ pub(crate) struct Machine {
 impl Machine {
     /// Sessions count up from `last_session`. A random one keeps replays out if an id is reused.
     pub fn new(id: PeerId, key: Key, address: Address, last_session: u64) -> Self {
-        let rails = (address.rails.iter())
-            .map(|rail| RailStats { address: rail.to_string(), ..RailStats::default() })
-            .collect();
+        let stats = |(provider, rail): (&str, &RailAddress)| RailStats {
+            provider: provider.into(),
+            address: rail.to_string(),
+            ..RailStats::default()
+        };
+        let rails = address.all_rails().map(stats).collect();
         let actions = VecDeque::new();
         Self {
             key,
@@ -258,6 +265,7 @@ impl Machine {
             rails,
             peers,
             refused: self.refused,
+            fallback: None,
         }
     }
 
@@ -270,7 +278,10 @@ impl Machine {
         let (header, payload) = self.key.open(bytes).filter(|open| open.0.to == self.common.id)?;
         self.age(header.from);
         if let Kind::Greeting(address) = &header.kind {
-            self.meet(header.from, || Arc::new(address.clone())).ok()?;
+            let preferred = (!payload.is_empty()).then(|| postcard::from_bytes(payload));
+            let preferred = preferred.transpose().ok()?;
+            self.meet(header.from, || Arc::new(Address { preferred, ..Address::clone(address) }))
+                .ok()?;
         }
         let now = self.now;
         self.visit(header.from, |peer, common| peer.receive(now, rail, &header, payload, common))

@@ -185,7 +185,7 @@ impl Peer {
         let mut seen = vec![Seen::default(); usize::from(greeting.link) + 1];
         seen[usize::from(greeting.link)].record(greeting.number);
         for link in 0..self.links.len() {
-            let ours = self.header(now, link, Kind::Greeting(common.address.clone()), common);
+            let ours = self.header(now, link, common.greeting(), common);
             let to_session = greeting.from_session;
             let header = Header { to_session, delivered: 0, seen: seen.clone(), ..ours };
             self.transmit(header, Bytes::new(), common);
@@ -249,8 +249,7 @@ impl Peer {
             if (self.is_active(now) && link.heartbeat_at(now, self.outbox.waiting_since()) <= now)
                 || (skipped && up)
             {
-                let kind =
-                    if up { Kind::Heartbeat } else { Kind::Greeting(common.address.clone()) };
+                let kind = if up { Kind::Heartbeat } else { common.greeting() };
                 self.emit(now, index, kind, Bytes::new(), common);
             }
         }
@@ -281,12 +280,16 @@ impl Peer {
         }
     }
 
-    /// Each chunk goes where it should arrive first, even if it must wait for room there.
+    /// Each chunk goes where it should arrive first, even if it must wait for room there. While a
+    /// preferred rail works, the others stand by.
     fn send_chunks(&mut self, now: Time, common: &mut Common) {
+        let first_preferred = common.address.rails.len();
+        let works = |link: &Link| link.rail >= first_preferred && link.is_up(now);
+        let first = if self.links.iter().any(works) { first_preferred } else { 0 };
         while let Some(chunk) = self.outbox.peek() {
             let bytes = chunk.payload.len();
             let best = (self.links.iter().enumerate())
-                .filter(|(_, link)| link.is_up(now))
+                .filter(|(_, link)| link.rail >= first && link.is_up(now))
                 .min_by(|(_, a), (_, b)| a.cost(now, bytes).total_cmp(&b.cost(now, bytes)));
             let Some((index, link)) = best.filter(|(_, link)| link.has_room()) else { return };
             let rail = &mut common.rails[link.rail];
@@ -329,11 +332,18 @@ impl Peer {
         }
     }
 
-    fn transmit(&self, header: Header, payload: Bytes, common: &mut Common) {
+    fn transmit(&self, header: Header, mut payload: Bytes, common: &mut Common) {
+        if let Kind::Greeting(address) = &header.kind
+            && let Some(rails) = &address.preferred
+            && self.address.goes_beyond_tcp()
+        {
+            payload = postcard::to_stdvec(rails).expect("an address can be encoded").into();
+        }
         let link = &self.links[usize::from(header.link)];
+        let (_, to) = self.address.all_rails().nth(link.remote_rail).expect("it was paired");
         common.actions.push_back(Action::Transmit {
             link: LinkId { peer: self.id, index: header.link, rail: link.rail },
-            to: self.address.rails[link.remote_rail].clone(),
+            to: to.clone(),
             packet: Packet { header, payload },
         });
     }

@@ -72,7 +72,10 @@ impl Endpoint {
             })?;
             let domain =
                 Object::open("fi_domain", |out| sys::fi_domain(fabric.0, info, out, null_mut()))?;
-            let mut table = sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..Default::default() };
+            // Either kind will do, and `opx` can be built for one alone.
+            let is_map = (*(*info).domain_attr).av_type == sys::FI_AV_MAP;
+            let type_ = if is_map { sys::FI_AV_MAP } else { sys::FI_AV_TABLE };
+            let mut table = sys::fi_av_attr { type_, ..Default::default() };
             let vector = Object::open("fi_av_open", |out| {
                 sys::fi_av_open(domain.0, &mut table, out, null_mut())
             })?;
@@ -92,8 +95,7 @@ impl Endpoint {
                 domain,
                 fabric,
                 mr_mode: (*(*info).domain_attr).mr_mode as u32,
-                uses_ports: [sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6]
-                    .contains(&(*info).addr_format),
+                uses_ports: provider.has_ports(),
                 _info: owner,
                 receives: if listen { RECEIVES } else { 0 },
                 slots: Vec::new(),

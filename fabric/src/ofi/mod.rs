@@ -11,6 +11,7 @@ use std::{
 };
 
 use plaitfs_libfabric_sys as sys;
+use rustix::mm::{MapFlags, MlockFlags, ProtFlags, mlock_with, mmap_anonymous, munmap};
 
 use crate::Error;
 pub(crate) use endpoint::{Destination, Endpoint};
@@ -35,9 +36,24 @@ pub(crate) fn trim_heap() {
     }
 }
 
+/// Whether the kernel would let this process lock so many bytes. None are touched.
+pub(crate) fn may_lock(bytes: usize) -> bool {
+    // SAFETY: the mapping is new, and nothing refers to it.
+    unsafe {
+        let kind = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::READ, kind).is_ok_and(|memory| {
+            let locked = mlock_with(memory, bytes, MlockFlags::ONFAULT);
+            munmap(memory, bytes).and(locked).is_ok()
+        })
+    }
+}
+
 fn check(call: &str, status: c_int) -> Result<(), Error> {
     if status >= 0 {
         return Ok(());
+    }
+    if status == -libc::EADDRINUSE {
+        return Err(Error::PortInUse);
     }
     // SAFETY: `fi_strerror` returns a terminated string for any number.
     let cause = unsafe { CStr::from_ptr(sys::fi_strerror(-status)) };

@@ -10,7 +10,7 @@ use std::{
 
 use plaitfs_libfabric_sys as sys;
 
-use crate::{Error, wire::MAX_PACKET};
+use crate::{Error, interfaces::Interface, wire::MAX_PACKET};
 
 const API_VERSION: u32 = 1 << 16 | 17;
 
@@ -40,14 +40,16 @@ impl Info {
         Self(copy)
     }
 
-    /// The ways to send reliable datagrams from `ip` that ask no more than we can do.
-    fn query(provider: Option<&str>, ip: IpAddr, port: u16) -> Self {
+    /// The ways to send reliable datagrams that ask no more than we can do: from an address, or from
+    /// anywhere.
+    fn query(provider: Option<&str>, from: Option<(IpAddr, u16)>) -> Self {
         let mut found = Self(ptr::null_mut());
-        let texts = (provider.map(CString::new).transpose(), CString::new(ip.to_string()));
-        let ((Ok(provider), Ok(node)), Ok(service)) = (texts, CString::new(port.to_string()))
-        else {
-            return found;
-        };
+        let Ok(provider) = provider.map(CString::new).transpose() else { return found };
+        let node = from.and_then(|(ip, _)| CString::new(ip.to_string()).ok());
+        let port = from.map(|(_, port)| port).filter(|port| *port != 0);
+        let service = port.and_then(|port| CString::new(port.to_string()).ok());
+        let [node, service] =
+            [&node, &service].map(|text| text.as_deref().map_or(ptr::null(), CStr::as_ptr));
         // SAFETY: a blank `fi_info` has all its attribute structures, and frees the name that we
         // put in it. `fi_getinfo` leaves the list null if it fails.
         unsafe {
@@ -65,9 +67,8 @@ impl Info {
             if let Some(provider) = provider {
                 (*hints.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             }
-            let service = if port == 0 { ptr::null() } else { service.as_ptr() };
-            let list = &raw mut found.0;
-            sys::fi_getinfo(API_VERSION, node.as_ptr(), service, sys::FI_SOURCE, hints, list);
+            let flags = if from.is_some() { sys::FI_SOURCE } else { 0 };
+            sys::fi_getinfo(API_VERSION, node, service, flags, hints, &raw mut found.0);
         }
         found
     }
@@ -84,7 +85,33 @@ impl Info {
     }
 }
 
-/// A provider, ready to open endpoints on one local address.
+fn has_ports(entry: &sys::fi_info) -> bool {
+    [sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6].contains(&entry.addr_format)
+}
+
+/// None for a provider whose endpoints are told apart by IP addresses.
+fn domain_of(entry: &sys::fi_info) -> Option<String> {
+    // SAFETY: libfabric fills in every entry's attributes, and a name is terminated.
+    unsafe {
+        let name =
+            Some((*entry.domain_attr).name).filter(|name| !name.is_null() && !has_ports(entry))?;
+        Some(CStr::from_ptr(name).to_string_lossy().into_owned())
+    }
+}
+
+fn is_tcp(wanted: &str) -> bool {
+    ["auto", TCP[0], TCP[1]].iter().any(|name| wanted.eq_ignore_ascii_case(name))
+}
+
+fn has_layer(found: &str, wanted: &str) -> bool {
+    found == wanted || found.split(';').any(|layer| layer == wanted)
+}
+
+fn source(place: &Interface, port: u16) -> Option<(IpAddr, u16)> {
+    (!place.is_domain()).then(|| (place.ip.addr(), port))
+}
+
+/// A provider, ready to open endpoints on one local address or domain.
 pub(crate) struct Provider {
     pub(super) info: Info,
     /// Equal for providers that can talk to each other.
@@ -93,30 +120,46 @@ pub(crate) struct Provider {
 
 impl Provider {
     /// With `port` 0, each endpoint gets a port of its own.
-    pub fn find(wanted: &str, ip: IpAddr, port: u16) -> Result<Self, Error> {
-        let wanted = wanted.trim();
-        let is_tcp = ["auto", TCP[0], TCP[1]].iter().any(|name| wanted.eq_ignore_ascii_case(name));
-        let found = if is_tcp {
+    pub fn find(wanted: &str, place: &Interface, port: u16) -> Option<Self> {
+        if is_tcp(wanted) {
             // Only an exact match will do: on 1.17, `tcp` silently means `tcp;ofi_rxm`.
-            TCP.iter().find_map(|name| Self::first(name, ip, port, |found| found == *name))
-        } else {
-            Self::first(wanted, ip, port, |found| found == wanted).or_else(|| {
-                let layered = |found: &str| found.split(';').any(|layer| layer == wanted);
-                Self::first(wanted, ip, port, layered)
-            })
-        };
-        found.ok_or_else(|| {
-            let all: BTreeSet<_> =
-                Info::query(None, ip, 0).entries().map(|entry| entry.0).collect();
-            let known: Vec<_> = iter::once("auto".to_owned()).chain(all).collect();
-            let (provider, rail) = (wanted.to_owned(), ip.to_string());
-            Error::UnusableProvider { provider, rail, known: known.join(", ") }
-        })
+            return TCP.iter().find_map(|name| Self::first(name, place, port, |it| it == *name));
+        }
+        Self::first(wanted, place, port, |found| found == wanted)
+            .or_else(|| Self::first(wanted, place, port, |found| has_layer(found, wanted)))
     }
 
-    fn first(wanted: &str, ip: IpAddr, port: u16, accept: impl Fn(&str) -> bool) -> Option<Self> {
-        let list = Info::query(Some(wanted), ip, port);
-        let (name, entry) = list.entries().find(|entry| accept(&entry.0))?;
+    /// The error for a provider that was not found.
+    pub fn refusal(wanted: &str, place: &Interface) -> Error {
+        let list = Info::query(None, source(place, 0));
+        let all: BTreeSet<_> = list.entries().map(|entry| entry.0).collect();
+        let known: Vec<_> = iter::once("auto".to_owned()).chain(all).collect();
+        let (provider, rail) = (wanted.to_owned(), place.ip.addr().to_string());
+        Error::UnusableProvider { provider, rail, known: known.join(", ") }
+    }
+
+    /// The devices of a provider that has addresses of its own kind, in order of name.
+    pub fn domains(wanted: &str) -> Vec<String> {
+        let list = Info::query(Some(wanted), None);
+        let entries = list.entries().filter(|entry| has_layer(&entry.0, wanted));
+        let names: BTreeSet<_> = entries.filter_map(|entry| domain_of(entry.1)).collect();
+        names.into_iter().collect()
+    }
+
+    pub fn has_ports(&self) -> bool {
+        // SAFETY: the list has one entry.
+        has_ports(unsafe { &*self.info.0 })
+    }
+
+    fn first(
+        wanted: &str,
+        place: &Interface,
+        port: u16,
+        accept: impl Fn(&str) -> bool,
+    ) -> Option<Self> {
+        let list = Info::query(Some(wanted), source(place, port));
+        let is_there = |entry| !place.is_domain() || domain_of(entry).as_ref() == Some(&place.name);
+        let (name, entry) = list.entries().find(|entry| accept(&entry.0) && is_there(entry.1))?;
         let name = if TCP.contains(&name.as_str()) { TCP[0].to_owned() } else { name };
         // SAFETY: `entry` is a reference into a live list.
         Some(Self { info: unsafe { Info::copy(entry) }, name })

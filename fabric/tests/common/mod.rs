@@ -10,7 +10,7 @@ pub const DEADLINE: Duration = Duration::from_secs(30);
 
 pub fn options(id: u128, rails: &[&str]) -> Options {
     let rails = rails.iter().map(|rail| rail.to_string()).collect();
-    Options { id: PeerId(id), key: [7; 32], provider: "auto".into(), rails }
+    Options { id: PeerId(id), key: [7; 32], provider: "auto".into(), rails, ports: None }
 }
 
 pub fn open(id: u128, rails: &[&str]) -> Fabric {

@@ -93,7 +93,10 @@ async fn respond(
         }
         Request::Warnings => {
             let first = leased.as_ref().map_or(0, |(_, first)| *first);
-            return Ok(Response::Warnings(warnings.since(first)));
+            let apart = mounted.rank.network.as_ref().and_then(|network| network.refusal());
+            return Ok(Response::Warnings(
+                warnings.since(first).into_iter().chain(apart).collect(),
+            ));
         }
         Request::Sync { file: None, timeout } => {
             sync_all(timeout).await.context(|| "cannot sync")?;

@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use plaitfs::cli::{self, invalid, print};
-use plaitfs::doctor::{Finding, ip_of, subject};
+use plaitfs::doctor::{Finding, rail_entry, subject};
 use plaitfs::survey::{self, Health};
 use plaitfs::text::to_json;
-use plaitfs_config::Config;
+use plaitfs_config::{Config, Fabric as Settings};
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, random_bytes};
-use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId};
+use plaitfs_fabric::{Address, Error, Fabric, Options, PeerId, RailStats};
 
 use crate::network::RankCard;
 
@@ -25,7 +25,10 @@ const MAX_NAMED: usize = 8;
 
 struct Rail {
     name: String,
-    ip: String,
+    /// The settings that open this rail alone.
+    alone: Settings,
+    /// Peers need not have its provider.
+    is_preferred: bool,
 }
 
 struct Peer {
@@ -38,28 +41,37 @@ pub fn report(mount: &cli::Mount) -> Result<()> {
     print(to_json(&examine(&subject(mount)?))?)
 }
 
-fn open(provider: &str, rails: &[String], key: [u8; 32]) -> Result<Fabric, Error> {
-    let id = PeerId(u128::from_le_bytes(random_bytes()));
-    Fabric::open(Options { id, key, provider: provider.into(), rails: rails.to_vec() })
+fn open(settings: Settings, key: [u8; 32]) -> Result<Fabric, Error> {
+    let (id, Settings { provider, rails, ports }) =
+        (PeerId(u128::from_le_bytes(random_bytes())), settings);
+    Fabric::open(Options { id, key, provider, rails, ports })
 }
 
 fn examine(config: &Config) -> Vec<Finding> {
-    let stats = match open(&config.fabric.provider, &config.fabric.rails, random_bytes()) {
+    let stats = match open(config.fabric.clone(), random_bytes()) {
         Ok(fabric) => fabric.stats(),
         Err(error) => {
             let fix = "try another fabric.provider or fabric.rails; FI_LOG_LEVEL=warn shows more";
             return vec![Finding::refusal(FABRIC, error, fix)];
         }
     };
-    let rails = stats.rails.into_iter();
-    let rails: Vec<_> =
-        rails.map(|rail| Rail { ip: ip_of(&rail.address), name: rail.name }).collect();
+    let rail = |rail: RailStats| Rail {
+        is_preferred: rail.provider != stats.provider,
+        alone: Settings {
+            provider: rail.provider,
+            rails: vec![rail_entry(&rail.name, &rail.address)],
+            ports: config.fabric.ports.clone(),
+        },
+        name: rail.name,
+    };
+    let rails: Vec<_> = stats.rails.into_iter().map(rail).collect();
     let mut findings = vec![Finding::ok(FABRIC, format!("the provider is {}", stats.provider))];
-    findings.extend(
-        rails
-            .iter()
-            .map(|rail| Finding::ok("rail", format!("{rail} can use: {}", rail.providers()))),
-    );
+    let fix = "to do without the faster provider, name only the other in fabric.provider";
+    findings.extend(stats.fallback.map(|reason| Finding::warn(FABRIC, reason, fix)));
+    findings.extend(rails.iter().map(|rail| match rail.is_preferred {
+        true => Finding::ok("rail", format!("{rail} is preferred")),
+        false => Finding::ok("rail", format!("{rail} can use: {}", rail.providers())),
+    }));
     if config.fabric.rails.is_empty() && rails.iter().all(Rail::is_loopback) {
         findings.push(Finding::warn(
             FABRIC,
@@ -69,7 +81,7 @@ fn examine(config: &Config) -> Vec<Finding> {
     }
     // A backing that is new has no peers, and one that is broken has been reported already.
     if let Some(Ok(backing)) = config.backing.as_deref().map(Backing::open) {
-        let pinged = ping_all(&backing, &config.fabric.provider, &rails);
+        let pinged = ping_all(&backing, &rails);
         let fix = "give every rank the same [fabric] settings";
         findings.extend(pinged.unwrap_or_else(|error| vec![Finding::refusal(PEERS, error, fix)]));
     }
@@ -78,27 +90,28 @@ fn examine(config: &Config) -> Vec<Finding> {
 
 impl Rail {
     fn is_loopback(&self) -> bool {
-        self.ip.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+        self.alone.rails[0].parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }
 
     /// The fabric lists the providers that would serve a rail when it refuses one that does not.
     fn providers(&self) -> String {
-        match open("none", std::slice::from_ref(&self.ip), [0; 32]) {
+        match open(Settings { provider: "none".into(), ..self.alone.clone() }, [0; 32]) {
             Err(Error::UnusableProvider { known, .. }) => known,
-            _ => "auto".into(),
+            _ => self.alone.provider.clone(),
         }
     }
 
     /// Gives the peers that this rail should reach, and those of them that answered.
     ///
     /// The rail has a fabric to itself, which would otherwise choose among the rails for each peer.
-    fn ping(&self, provider: &str, key: [u8; 32], peers: &[Peer]) -> Result<[HashSet<PeerId>; 2]> {
-        let fabric = open(provider, std::slice::from_ref(&self.ip), key).map_err(invalid)?;
+    fn ping(&self, key: [u8; 32], peers: &[Peer]) -> Result<[HashSet<PeerId>; 2]> {
+        let fabric = open(self.alone.clone(), key).map_err(invalid)?;
         let (mut asked, mut answered) = (HashSet::new(), HashSet::new());
         for peer in peers {
             match fabric.insert(peer.id, peer.address.clone()) {
                 Ok(()) => asked.insert(peer.id),
                 Err(Error::NoCommonRail { .. }) => continue,
+                Err(Error::OtherProvider { .. }) if self.is_preferred => continue,
                 Err(error) => return Err(invalid(format!("on {}, {error}", peer.name))),
             };
             // The greetings that precede a message are the ping. They go on when it is withdrawn, so the
@@ -117,7 +130,8 @@ impl Rail {
 
 impl std::fmt::Display for Rail {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} ({})", self.name, self.ip)
+        write!(f, "{} ({})", self.name, self.alone.rails[0])?;
+        if self.is_preferred { write!(f, " by {}", self.alone.provider) } else { Ok(()) }
     }
 }
 
@@ -134,7 +148,7 @@ fn live_peers(backing: &Backing) -> Result<Vec<Peer>> {
     Ok(peers)
 }
 
-fn ping_all(backing: &Backing, provider: &str, rails: &[Rail]) -> Result<Vec<Finding>> {
+fn ping_all(backing: &Backing, rails: &[Rail]) -> Result<Vec<Finding>> {
     let all = live_peers(backing)?;
     // An idle backing may have lost its key to a purge.
     let key = if all.is_empty() { random_bytes() } else { backing.key()? };
@@ -147,7 +161,7 @@ fn ping_all(backing: &Backing, provider: &str, rails: &[Rail]) -> Result<Vec<Fin
     let mut findings = vec![Finding::ok(PEERS, format!("live ranks: {}{limit}", all.len()))];
     let outcomes = std::thread::scope(|scope| {
         let pings: Vec<_> =
-            rails.iter().map(|rail| scope.spawn(move || rail.ping(provider, key, peers))).collect();
+            rails.iter().map(|rail| scope.spawn(move || rail.ping(key, peers))).collect();
         let outcomes = pings.into_iter().map(|ping| ping.join().expect("a panic ends the process"));
         outcomes.collect::<Result<Vec<_>>>()
     })?;
@@ -180,8 +194,8 @@ fn ping_all(backing: &Backing, provider: &str, rails: &[Rail]) -> Result<Vec<Fin
         Finding::fail(
             PEERS,
             format!("no rail reaches {unreached}"),
-            "unless it is suspended, name a network that the nodes share in fabric.rails, and open all \
-            ports between them",
+            "unless it is suspended, name a network that the nodes share in fabric.rails, and open the \
+            ports of fabric.ports between them, or all if that is not set",
         )
     }));
     Ok(findings)

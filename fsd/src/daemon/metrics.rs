@@ -147,6 +147,10 @@ fn render(report: &RankReport) -> String {
     let rails = |value: fn(&RailReport) -> u64| {
         let sample = |rail: &RailReport| {
             let labels = [label("rail", &rail.name), label("address", &rail.address)];
+            // An interface has a rail for each provider, and they may have one address.
+            let preferred =
+                (rail.provider != report.provider).then(|| label("provider", &rail.provider));
+            let labels: Vec<_> = labels.into_iter().chain(preferred).collect();
             (labels.join(","), value(rail) as f64)
         };
         report.rails.iter().map(sample).collect()

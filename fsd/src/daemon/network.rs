@@ -21,7 +21,7 @@ pub type RankCard = Card<Option<Address>>;
 const MAX_WAITING: usize = 1024;
 /// After failing to reach a rank by its card, how long until that is tried again.
 const CARD_PAUSE: Duration = Duration::from_millis(500);
-/// How many cards a starting rank checks its settings against.
+/// How many cards a rank reads at once, to check its settings or to learn why peers are silent.
 const CARDS_CHECKED: usize = 16;
 
 #[derive(Clone)]
@@ -31,15 +31,20 @@ pub struct Network {
     waiting: Rc<RefCell<HashMap<RankId, Vec<Message>>>>,
     /// Why the last peer that had a card could not be used.
     refusal: Rc<RefCell<Option<String>>>,
+    /// The peers that answer on no rail, and at how many looks in a row.
+    silent: Rc<RefCell<HashMap<RankId, u64>>>,
 }
 
 impl Network {
     pub fn open(me: RankId, backing: Arc<Backing>, config: &Config) -> Result<Self> {
-        let (provider, rails) = (config.fabric.provider.clone(), config.fabric.rails.clone());
-        let fabric =
-            Fabric::open(Options { id: PeerId(me.0), key: backing.key()?, provider, rails })
-                .map_err(invalid)?;
-        let network = Self { fabric, backing, waiting: Rc::default(), refusal: Rc::default() };
+        let plaitfs_config::Fabric { provider, rails, ports } = config.fabric.clone();
+        let options = Options { id: PeerId(me.0), key: backing.key()?, provider, rails, ports };
+        let fabric = Fabric::open(options).map_err(invalid)?;
+        if let Some(reason) = fabric.stats().fallback {
+            tracing::info!("falling back on a slower provider: {reason}");
+        }
+        let (waiting, refusal, silent) = Default::default();
+        let network = Self { fabric, backing, waiting, refusal, silent };
         network.check_settings()?;
         Ok(network)
     }
@@ -89,11 +94,38 @@ impl Network {
                  through the backing, slowly, and a read does not wait for the other's records"
             ),
         };
-        let message = format!("on {}, {cause}", card.host);
-        if self.refusal.replace(Some(message.clone())).as_ref() != Some(&message) {
-            tracing::warn!("{message}");
-        }
+        refuse(&self.refusal, format!("on {}, {cause}", card.host));
         false
+    }
+
+    /// Reports a rank that the backing shows as live, and that no rail has reached since the last call.
+    pub fn look_for_silence(&self) {
+        let (peers, mut silent) = (self.fabric.stats().peers, self.silent.borrow_mut());
+        let ranks =
+            peers.iter().filter(|it| !it.rails_up.contains(&true)).map(|it| RankId(it.id.0));
+        *silent =
+            ranks.map(|rank| (rank, silent.get(&rank).map_or(1, |looks| looks + 1))).collect();
+        let new = silent.iter().filter(|(_, looks)| **looks == 2).map(|(rank, _)| *rank);
+        let new: Vec<_> = new.take(CARDS_CHECKED).collect();
+        if new.is_empty() {
+            return;
+        }
+        let (backing, refusal) = (self.backing.clone(), self.refusal.clone());
+        let examine = move || {
+            let entries = survey::examine(&backing, new, backing.clock().ok()?).ok()?;
+            let entry = entries.into_iter().find(|entry| entry.state == Health::Live)?;
+            let card: RankCard = backing.read_card(entry.rank).ok()?;
+            Some(format!(
+                "no rail reaches rank {:.8} on {} at {}, so merges go slowly through the backing; \
+                 unless it is suspended or has just died, check the firewall, fabric.ports and fabric.rails",
+                entry.rank, entry.host, card.address?
+            ))
+        };
+        tokio::task::spawn_local(async move {
+            if let Ok(Some(message)) = tokio::task::spawn_blocking(examine).await {
+                refuse(&refusal, message);
+            }
+        });
     }
 
     /// Forgets the ranks that `keep` refuses. Their cards are read again if they are needed after all.
@@ -159,5 +191,11 @@ impl Network {
                 }
             }
         }
+    }
+}
+
+fn refuse(last: &RefCell<Option<String>>, message: String) {
+    if last.replace(Some(message.clone())).as_ref() != Some(&message) {
+        tracing::warn!("{message}");
     }
 }

@@ -46,6 +46,7 @@ impl Rank {
         });
         let rails = stats.rails.iter().map(|rail| RailReport {
             name: rail.name.clone(),
+            provider: rail.provider.clone(),
             address: rail.address.clone(),
             healthy: rail.healthy,
             sent_bytes: rail.sent_bytes,
@@ -91,6 +92,7 @@ impl Rank {
                 merge: status.counters,
             },
             provider: stats.provider.clone(),
+            fallback: stats.fallback.clone(),
             rails: rails.collect(),
             refused_packets: stats.refused,
             peers: peers.collect(),

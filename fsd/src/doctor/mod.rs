@@ -19,6 +19,7 @@ use crate::cli::{Mount, print};
 use crate::control::{self, from_line};
 use crate::locate;
 use crate::places::Places;
+use crate::report::RailReport;
 
 /// For each group of checks. A dead server makes calls on its filesystem wait for ever.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -77,8 +78,14 @@ pub fn subject(mount: &Mount) -> Result<Config> {
     if let Ok(report) = control::status(&info) {
         config.journal.max_size = report.journal.max_bytes;
         if config.fabric.rails.is_empty() {
-            config.fabric.rails = report.rails.iter().map(|rail| ip_of(&rail.address)).collect();
-            config.fabric.provider = report.provider;
+            let entry = |rail: &RailReport| rail_entry(&rail.name, &rail.address);
+            config.fabric.rails = report.rails.iter().map(entry).collect();
+            // Preferred rails come last. An older daemon names no rail's provider.
+            let last = report.rails.last().map(|rail| rail.provider.as_str());
+            config.fabric.provider = match last.filter(|it| !["", &report.provider].contains(it)) {
+                Some(preferred) => format!("{preferred},{}", report.provider),
+                None => report.provider,
+            };
         }
     }
     let backing = locate::uncovered(&info.backing)?;
@@ -89,11 +96,12 @@ pub fn subject(mount: &Mount) -> Result<Config> {
     Ok(config)
 }
 
-/// A rail's address is `IP:PORT`, or `IP/NAME` with a provider that has no ports.
-pub fn ip_of(address: &str) -> String {
+/// What names a rail in `fabric.rails`. Its address is `IP:PORT`, or `IP/NAME` with a provider that has
+/// no ports, or neither for a domain.
+pub fn rail_entry(name: &str, address: &str) -> String {
     match address.parse::<SocketAddr>() {
         Ok(socket) => socket.ip().to_string(),
-        Err(_) => address.split('/').next().unwrap_or_default().to_owned(),
+        Err(_) => address.split_once('/').map_or(name, |(ip, _)| ip).to_owned(),
     }
 }
 

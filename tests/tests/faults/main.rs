@@ -16,6 +16,7 @@ mod proofs;
 mod purges;
 mod races;
 mod rails;
+mod rdma;
 mod recovery;
 mod security;
 mod sick;

@@ -20,6 +20,10 @@ impl Pair {
     fn start() -> Pair {
         let mut cluster = impatient(2).prepare();
         let hosts = Hosts::join(&mut cluster, 2);
+        Pair::on(cluster, hosts)
+    }
+
+    fn on(cluster: Cluster, hosts: Hosts) -> Pair {
         cluster.start_all();
         let files = [0, 1].map(|rank| cluster[rank].open_append("both.bin"));
         Pair { files, writers: [0, 1].map(Writer::new), hosts, cluster }
@@ -76,5 +80,31 @@ fn with_every_rail_cut_each_side_merges_through_the_backing() {
         assert!(peers.into_iter().any(|peer| !peer.reachable));
         pair.hosts.cut(&[]);
         pair.exchange_until([true, true]);
+    });
+}
+
+#[test]
+fn a_firewall_that_keeps_ranks_apart_is_reported_and_a_range_of_ports_gets_through_it() {
+    as_root(|| {
+        let mut cluster = impatient(2).prepare();
+        let hosts = Hosts::join(&mut cluster, 2);
+        hosts.allow_only("7000-7009");
+        let mut pair = Pair::on(cluster, hosts);
+        pair.exchange();
+        wait_until("a rank says that it cannot reach the other", || {
+            let mut errors = pair.cluster.ranks.iter().filter_map(|rank| rank.status().last_error);
+            errors.any(|error| error.contains("no rail reaches") && error.contains("fabric.ports"))
+        });
+
+        let Pair { mut cluster, hosts, files, .. } = pair;
+        drop(files);
+        std::fs::remove_file(cluster[0].path("both.bin")).unwrap();
+        cluster.unmount_all();
+        for rank in &mut cluster.ranks {
+            rank.prefix.extend(["env", "PLAIT_FABRIC_PORTS=7000-7009"].map(Into::into));
+        }
+        let mut pair = Pair::on(cluster, hosts);
+        pair.exchange_until([true, true]);
+        assert!(pair.cluster.ranks.iter().all(|rank| rank.status().last_error.is_none()));
     });
 }

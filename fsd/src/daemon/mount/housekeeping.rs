@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use super::{Mounted, RECOVERY_WAIT};
 use crate::fs::Fs;
+use crate::network::Network;
 use crate::rank::{apart, aside};
 use crate::{control, process};
 
@@ -51,6 +52,7 @@ async fn tend_node(mounted: &Mounted) {
         let mut outcome = rank.update_catalog(&mut joined).await;
         if tick % FRESHEN_TICKS == 0 {
             rank.forget_departed().await;
+            rank.network.iter().for_each(Network::look_for_silence);
             let dir = rank.card.journal_dir.clone();
             let tidy = move || process::rotate_log(&dir).and(JournalDir::freshen(&dir));
             outcome = outcome.and(apart(tidy).await);

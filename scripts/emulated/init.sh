@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# The first process of with-nfs.sh's machine: mounts the host's files, and enters them.
+# The first process of an emulated machine: mounts the host's files, and enters them.
 set -e
 /bin/busybox --install -s /bin
 while read -r module; do

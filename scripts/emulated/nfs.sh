@@ -1,10 +1,10 @@
 #!/bin/bash
-# Inside with-nfs.sh's machine: serves a directory over NFS, mounts it four times, runs the command.
+# Inside with-nfs.sh's machine: serves a directory over NFS, and mounts it four times.
 set -euo pipefail
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-read -r version squash options </run/job/mount
+read -r version squash options </run/job/settings
 
-mkdir -m 1777 /run/disk/export /run/disk/tmp
+mkdir -m 1777 /run/disk/export
 mkdir /var/lib/nfs/{v4recovery,sm,sm.bak}
 touch /var/lib/nfs/{etab,rmtab}
 mount -t nfsd nfsd /proc/fs/nfsd
@@ -33,11 +33,4 @@ touch "${clients[0]}/ready"
 rm "${clients[0]}/ready"
 
 PLAIT_TEST_BACKINGS=$(IFS=:; echo "${clients[*]}")
-export PLAIT_TEST_BACKINGS PLAIT_TEST_PATIENCE=10 TMPDIR=/run/disk/tmp
-exec 3>/dev/ttyS1
-stty raw 115200 <&3
-status=0
-bash /run/job/command </dev/null >&3 2>&3 3>&- || status=$?
-# Changing a terminal's settings waits until its output has been sent.
-stty raw <&3
-echo "$status" >/run/job/status
+export PLAIT_TEST_BACKINGS

@@ -10,6 +10,7 @@ pub mod doctor;
 mod exec;
 mod helpers;
 mod inspect;
+mod knock;
 pub mod launch;
 pub mod locate;
 mod manual;

@@ -1,5 +1,6 @@
 //! `plait status`, for people and as JSON.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
@@ -8,9 +9,10 @@ use plaitfs_engine::Result;
 
 use crate::cli::print;
 use crate::control;
+use crate::knock;
 use crate::locate;
 use crate::report::{Counters, RankReport};
-use crate::survey::{self, Health, Survey};
+use crate::survey::{self, Health, RankEntry, Survey};
 use crate::text::{size, table, time, titled, to_json};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -23,7 +25,9 @@ pub fn show(path: &Path, json: bool, watch: bool) -> Result<()> {
                 if json { to_json(&report)? } else { describe_rank(&report) }
             }
             None => {
-                let survey = survey::survey(&locate::backing_of(path)?.backing)?;
+                let backing = locate::backing_of(path)?.backing;
+                let mut survey = survey::survey(&backing)?;
+                knock::mark_the_silent(&backing, &mut survey.ranks);
                 if json { to_json(&survey)? } else { describe_backing(&survey) }
             }
         };
@@ -115,9 +119,17 @@ fn describe_backing(survey: &Survey) -> String {
         0 => "No rank has the backing mounted, and no journal waits to be merged.\n".to_owned(),
         _ => titled(&["HOST", "RANK", "STATE", "JOURNAL"], ranks),
     };
+    let in_doubt = |rank: &&RankEntry| matches!(rank.state, Health::Dead | Health::Silent);
+    let hosts: BTreeSet<_> = survey.ranks.iter().filter(in_doubt).map(|rank| &rank.host).collect();
+    let backing = quoted(&survey.backing.to_string_lossy());
+    if !hosts.is_empty() {
+        text += "\nUnless their jobs are only suspended, merge those journals:\n";
+    }
+    for host in hosts {
+        text += &format!("  on {}: plait recover {backing}\n", host.escape_debug());
+    }
     if survey.ranks.iter().any(|rank| rank.state != Health::Live) {
-        text += "\nTo merge a dead rank's journal, run `plait recover BACKING --journal-dir JOURNAL` on \
-            its host.\nIf the journal is gone for good, run `plait gc BACKING --forget RANK`.\n";
+        text += &format!("If a journal is gone for good: plait gc {backing} --forget RANK\n");
     }
     if !survey.purged.is_empty() {
         let names = survey.purged.join(", ");
@@ -132,4 +144,18 @@ fn describe_backing(survey: &Survey) -> String {
         .iter()
         .map(|file| vec![size(file.bytes), file.path.display().to_string()]);
     text + "\n" + &titled(&["SIZE", "IN LOST+FOUND"], lost)
+}
+
+/// As one word for a shell, with nothing in it that a terminal obeys.
+fn quoted(word: &str) -> String {
+    if word.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter)) {
+        return word.into();
+    }
+    format!("$'{}'", word.as_bytes().escape_ascii())
+}
+
+#[test]
+fn a_path_in_advice_is_one_word_to_a_shell() {
+    assert_eq!(quoted("/scratch/run-4.2"), "/scratch/run-4.2");
+    assert_eq!(quoted("/a b/it's;$x\n\x1b"), r"$'/a b/it\'s;$x\n\x1b'");
 }

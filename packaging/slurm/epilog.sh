@@ -29,6 +29,9 @@ findmnt --raw --noheadings --types fuse.plait --options "user_id=$SLURM_JOB_UID"
         fi
     done
 
+# A job that had a mount namespace of its own leaves a journal, and no mount to find it by.
+[ ! -d "/var/tmp/plait-$SLURM_JOB_UID" ] || as_user plait recover
+
 if [ -d "$jobs" ]; then
     exec 9<"$jobs"
     flock 9

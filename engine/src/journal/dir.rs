@@ -128,6 +128,11 @@ impl JournalDir {
         Ok(read_binding(path)?.is_some_and(|it| it.is_to(backing) && it.has_path_of(backing)))
     }
 
+    /// The backing's path at the journal's last use, and the ranks whose records may be in it.
+    pub fn last_use(path: &Path) -> Option<(PathBuf, Vec<RankId>)> {
+        read_binding(path).ok()?.map(|binding| (binding.backing_path.into(), binding.ranks))
+    }
+
     /// Whether a daemon has the directory.
     pub fn is_locked(path: &Path) -> Result<bool> {
         let lock = File::open(path.join(LOCK));

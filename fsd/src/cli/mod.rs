@@ -124,8 +124,8 @@ pub enum Command {
     /// Merge dead ranks' journals without mounting: all on this node, or the one that --journal-dir names
     #[command(mut_args(hide_if_for_mounts))]
     Recover {
-        /// The shared directory
-        backing: PathBuf,
+        /// The shared directory [default: each one that has a dead journal in /var/tmp/plait-UID]
+        backing: Option<PathBuf>,
         #[command(flatten)]
         flags: Flags,
     },

@@ -9,6 +9,7 @@ mod gc;
 mod metrics;
 mod mount;
 mod network;
+mod orphans;
 mod process;
 mod rank;
 mod recover;
@@ -54,7 +55,14 @@ fn run(Cli { handshake, command }: Cli) -> Result<()> {
                 mount::run(&mount, Manner { handshake, foreground: false, leased: true }).await
             }
             Command::Recover { backing, flags } => {
-                recover::recover(&unmounted_config(backing, flags)?).await
+                let mut outcome = Ok(());
+                for backing in
+                    backing.map_or_else(|| recover::backings(&flags), |it| Ok(vec![it]))?
+                {
+                    let config = unmounted_config(backing, flags.clone())?;
+                    outcome = outcome.and(recover::recover(&config).await);
+                }
+                outcome
             }
             Command::Gc { backing, forget, flags } => {
                 gc::collect(&unmounted_config(backing, flags)?, &forget).await

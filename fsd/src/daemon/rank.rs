@@ -46,6 +46,8 @@ pub enum News {
     Purged(Purge),
     /// The journal of these dead incarnations is merged.
     Recovered(Vec<RankId>),
+    /// What became of another dead rank's journal on this node.
+    Orphan(Result<String>),
 }
 
 pub struct Rank {
@@ -201,6 +203,10 @@ impl Rank {
         let (dir, Usage { backlog_bytes, streams, .. }) = (&self.card.journal_dir, self.found);
         for news in self.news.take() {
             match news {
+                News::Orphan(Ok(done)) => tracing::info!("{done}"),
+                News::Orphan(Err(error)) => {
+                    tracing::warn!("a dead rank's journal is not merged: {error}")
+                }
                 News::Purged(purge) => tracing::warn!("{purge}"),
                 News::Recovered(dead) => tracing::info!(
                     "recovered the journal {dir:?} of the dead ranks {dead:?}: {backlog_bytes} \

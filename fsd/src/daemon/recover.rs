@@ -1,16 +1,32 @@
 //! `plait recover`: a rank with no mount, which merges the journals of dead ones.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use plaitfs::cli::{invalid, print};
-use plaitfs::places::{default_journals, resolve};
+use plaitfs::places::{default_journals, private_dir, resolve};
 use plaitfs::survey::Health;
-use plaitfs_config::{Config, Source};
+use plaitfs_config::{Config, Flags, Source};
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::{Context, Error, Result};
 
 use crate::unmounted::{open, ranks, start};
+
+/// The backings of the journal that the flag names, or else of the dead ones in the default place.
+pub fn backings(flags: &Flags) -> Result<Vec<PathBuf>> {
+    if let Some(dir) = &flags.journal_dir {
+        let missing = || invalid(format!("there is no journal to recover in {dir:?}"));
+        return Ok(vec![JournalDir::last_use(dir).ok_or_else(missing)?.0]);
+    }
+    let dirs = std::fs::read_dir(private_dir()?)?.flatten().map(|entry| entry.path());
+    let dead = dirs.filter(|dir| JournalDir::is_locked(dir) == Ok(false));
+    let backings: BTreeSet<_> =
+        dead.filter_map(|dir| Some(JournalDir::last_use(&dir)?.0)).collect();
+    if backings.is_empty() {
+        print("no dead rank has a journal in the default place on this node\n")?;
+    }
+    Ok(backings.into_iter().collect())
+}
 
 /// Merges the journal that the flag names, or else every dead one on this host. Tries them all, and gives
 /// the first error.

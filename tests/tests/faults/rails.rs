@@ -4,7 +4,7 @@ use std::fs::File;
 
 use plaitfs_tests::hosts::Hosts;
 use plaitfs_tests::records::{Writer, assert_complete};
-use plaitfs_tests::{Cluster, as_root, wait_until};
+use plaitfs_tests::{Cluster, Run, as_root, programs, wait_until};
 
 use crate::impatient;
 
@@ -106,5 +106,30 @@ fn a_firewall_that_keeps_ranks_apart_is_reported_and_a_range_of_ports_gets_throu
         let mut pair = Pair::on(cluster, hosts);
         pair.exchange_until([true, true]);
         assert!(pair.cluster.ranks.iter().all(|rank| rank.status().last_error.is_none()));
+    });
+}
+
+#[test]
+fn from_another_host_a_rank_that_was_just_killed_is_not_called_live() {
+    as_root(|| {
+        let mut cluster = impatient(2).prepare();
+        let _hosts = Hosts::join(&mut cluster, 2);
+        let rename = ["unshare", "--uts", "sh", "-c", "hostname compute7; exec \"$@\"", "sh"];
+        cluster.ranks[1].prefix.extend(rename.map(Into::into));
+        cluster.start_all();
+        let status = || {
+            let mut command = cluster[0].command(programs::plait());
+            command.arg("status").arg(&cluster[0].backing).succeeds()
+        };
+        assert_eq!(status().matches(" live ").count(), 2);
+        cluster[1].kill();
+        let text = status();
+        assert_eq!(
+            (text.matches(" live ").count(), text.matches(" silent ").count()),
+            (1, 1),
+            "{text}"
+        );
+        let advice = format!("on compute7: plait recover {}\n", cluster[0].backing.display());
+        assert!(text.contains(&advice), "{text}");
     });
 }

@@ -11,6 +11,7 @@ use plaitfs::launch::Greeting;
 use plaitfs::locate::{MountInfo, mounted_at};
 use plaitfs::places::Places;
 use plaitfs_engine::backing::Backing;
+use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
@@ -20,8 +21,8 @@ use tokio::time::{sleep, timeout};
 
 use super::{Manner, Mounted, RECOVERY_WAIT, Running, within};
 use crate::fs::Fs;
-use crate::rank::{News, Rank, Setup};
-use crate::{control, fuse, metrics, process};
+use crate::rank::{News, Rank, Setup, apart};
+use crate::{control, fuse, metrics, orphans, process};
 
 const RECOVERY_PAUSE: Duration = Duration::from_secs(2);
 
@@ -80,6 +81,7 @@ pub(super) async fn start(
     let backing = Backing::create(&places.backing)?;
     let purge = backing.mend()?.inspect(|purge| cli::warn(purge));
     let journal_dir = places.journal_dir(&backing)?;
+    wait_for_recovery(&journal_dir).await;
     let metrics = metrics::bind(&config).await?;
     std::env::set_current_dir("/")?;
     if number.is_some() {
@@ -111,7 +113,14 @@ pub(super) async fn start(
         }
     });
     // So that what a dead rank had taken is there for the first reader.
-    let _ = timeout(RECOVERY_WAIT, rank.engine.command(Command::SyncRecovered)).await;
+    let (settings, backing, own) = (config.clone(), rank.backing.clone(), journal_dir.clone());
+    let teller = rank.clone();
+    let orphans = spawn_local(async move {
+        let outcomes = apart(move || Ok(orphans::merge(&settings, &backing, &own))).await;
+        outcomes.into_iter().flatten().for_each(|outcome| teller.tell(News::Orphan(outcome)));
+    });
+    let recovered = async { tokio::join!(rank.engine.command(Command::SyncRecovered), orphans) };
+    let _ = timeout(RECOVERY_WAIT, recovered).await;
 
     let temporary = places.in_place || manner.leased && !mountpoint.exists();
     let mounting = || {
@@ -172,6 +181,22 @@ pub(super) async fn start(
         .into_iter()
         .for_each(|listener| drop(spawn_local(metrics::serve(listener, mounted.clone()))));
     Ok(Running { mounted, config, temporary, endings, session })
+}
+
+/// Another mount may be having this journal merged. That leaves the dead daemon's socket, unanswered.
+async fn wait_for_recovery(journal_dir: &Path) {
+    let is_being_merged = || {
+        let called =
+            plaitfs::control::at_socket(journal_dir, std::os::unix::net::UnixStream::connect);
+        called.is_err_and(|error| error.errno() == Errno::CONNREFUSED)
+            && JournalDir::is_locked(journal_dir) == Ok(true)
+    };
+    let waiting = async {
+        while is_being_merged() {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let _ = timeout(6 * RECOVERY_WAIT, waiting).await;
 }
 
 /// A daemon removes its control socket when its mount has gone.

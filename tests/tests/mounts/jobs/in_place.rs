@@ -322,3 +322,37 @@ fn one_flag_gives_the_bypass_in_place_at_a_mountpoint_and_within_a_run() {
     let with = "bypassed 460 B in 92 writes, 92% of the writes\n\"bypassed_bytes\":460\n";
     assert_eq!(output(Account::User, script), [without, with, with, with].concat());
 }
+
+/// Leaves `killed` in a journal, by killing a job's every process.
+const KILL_A_JOB: &str = r#"
+    kill_a_job() {
+        SLURM_JOB_ID=$1 plait run --interval 1h "$D" "$HOME/job$1" -- bash -c '
+            exec 3>> "$0/all.log"; echo killed >&3
+            kill -KILL $PPID $(plait status --json "$0" | grep -o "\"pid\":[0-9]*" | cut -d: -f2) $$' "$HOME/job$1" || true
+        until plait status "$D" | grep -q ' dead '; do sleep 0.02; done
+        fusermount3 -uz "$HOME/job$1"
+    } 2> /dev/null
+"#;
+
+#[test]
+fn the_next_job_on_a_node_merges_what_a_killed_one_left_whatever_its_mountpoint() {
+    for journal in ["", "export PLAIT_JOURNAL_DIR='~/journals/$SLURM_JOB_ID'"] {
+        let script = r#"
+            kill_a_job 1
+            SLURM_JOB_ID=2 plait run "$D" -- bash -c 'echo next >> "$D/all.log"'
+            cat "$D/all.log"; plait status "$D" | head -n 1"#;
+        let text = output(Account::User, &format!("{journal}{KILL_A_JOB}{script}"));
+        assert!(text.starts_with("killed\nnext\nNo rank"), "{journal}: {text}");
+    }
+}
+
+#[test]
+fn recover_needs_no_backing_for_a_journal_in_the_default_place() {
+    let script = r#"
+        kill_a_job 1
+        plait status "$D" | grep -o ': plait recover.*'
+        plait recover > /dev/null; cat "$D/all.log"; plait recover
+        plait run "$D" -- true"#;
+    let text = output(Account::User, &format!("{KILL_A_JOB}{script}"));
+    assert!(text.starts_with(": plait recover $'DIR'\nkilled\nno dead rank"), "{text}");
+}

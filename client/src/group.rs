@@ -28,8 +28,8 @@ impl Group {
         Self { name: String::new(), task, tasks, timeout: Self::DEFAULT_TIMEOUT }.checked()
     }
 
-    /// The place that Open MPI, MPICH or Slurm has given this process. In an array of jobs of one task
-    /// each, the tasks are the array's elements.
+    /// The place that `PLAIT_TASK` and `PLAIT_TASKS` give this process, or else its launcher, such as
+    /// `torchrun`, `mpirun` or `srun`. In a Slurm array of jobs of one task each, the tasks are the array's elements.
     pub fn from_env() -> Result<Self> {
         Self::from_env_except(None, None)
     }

@@ -3,13 +3,28 @@
 use crate::{Error, Result};
 
 /// The variables that hold a task's number, the count in its step, and the count in its job. An `mpirun`
-/// inside a batch job inherits the job's own, so Slurm comes last.
-const LAUNCHERS: [(&str, &str, &str); 3] = [
+/// inside a batch job inherits the job's own, so the schedulers come last.
+const LAUNCHERS: [(&str, &str, &str); 7] = [
+    ("PLAIT_TASK", "PLAIT_TASKS", "PLAIT_TASKS"),
+    (TORCH, "WORLD_SIZE", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_SIZE"),
+    ("PBS_VNODENUM", "PBS_NP", "PBS_NP"),
 ];
+/// Scripts use this name for their own ends, so it counts only beside `LOCAL_RANK`, which `torchrun` sets too.
+const TORCH: &str = "RANK";
 const ELEMENT: &str = "SLURM_ARRAY_TASK_ID";
+/// The same in PBS Professional, Torque, LSF and Grid Engine.
+const OTHER_ELEMENTS: [&str; 4] = ["PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX", "SGE_TASK_ID"];
+
+/// The launchers that have left their variables, innermost first.
+fn launchers(
+    is_set: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
+    LAUNCHERS.into_iter().filter(move |it| is_set(it.0) && (it.0 != TORCH || is_set("LOCAL_RANK")))
+}
 
 /// The task's number and the count, as far as the environment has them.
 pub(crate) fn place(
@@ -22,11 +37,12 @@ pub(crate) fn place(
         variable(name).map(parse).transpose()
     };
     let (mut task, mut tasks): (Option<u32>, _) = (None, None);
-    if let Some((name, step, job)) = LAUNCHERS.into_iter().find(|it| variable(it.0).is_some()) {
+    if let Some((name, step, job)) = launchers(|name| variable(name).is_some()).next() {
         task = number(name)?;
         tasks = [step, job].iter().find_map(|size| number(size).transpose()).transpose()?;
     }
-    let lone = task.unwrap_or(0) == 0 && tasks.unwrap_or(1) == 1;
+    let is_chosen = variable(LAUNCHERS[0].0).is_some();
+    let lone = !is_chosen && task.unwrap_or(0) == 0 && tasks.unwrap_or(1) == 1;
     if lone && let Some(element) = number(ELEMENT)? {
         let first = number("SLURM_ARRAY_TASK_MIN")?.unwrap_or(0);
         let step = number("SLURM_ARRAY_TASK_STEP")?.unwrap_or(1).max(1);
@@ -35,24 +51,55 @@ pub(crate) fn place(
     Ok((task, tasks))
 }
 
-/// The task that a process's records name. Unlike a place in a group, an element keeps its own number.
-pub fn task(environment: &[u8]) -> Option<u32> {
-    let number = |name: &str| {
-        let value = |entry: &[u8]| {
-            let value = entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?;
-            str::from_utf8(value).ok()?.parse().ok()
-        };
-        environment.split(|byte| *byte == 0).find_map(value)
-    };
-    let (task, element) = (LAUNCHERS.iter().find_map(|it| number(it.0)), number(ELEMENT));
+/// The task that a process's records name, and its job. Unlike a place in a group, an element keeps its
+/// own number.
+pub fn task_and_job(environment: &[u8]) -> (Option<u32>, Option<u32>) {
+    // Every new writer waits for this, so the environment is split only once.
+    let prefixes = [
+        "PLAIT_",
+        "RANK",
+        "LOCAL_",
+        "WORLD_",
+        "OMPI_COMM",
+        "PMI_",
+        "SLURM_",
+        "JSM_",
+        "PBS_",
+        "LSB_",
+        "SGE_",
+        "JOB_",
+    ];
+    let entries = environment.split(|byte| *byte == 0);
+    let entries =
+        entries.filter(|entry| prefixes.iter().any(|it| entry.starts_with(it.as_bytes())));
+    let variables: Vec<_> =
+        entries.filter_map(|it| str::from_utf8(it).ok()?.split_once('=')).collect();
+    let text = |name: &str| Some(variables.iter().find(|it| it.0 == name)?.1);
+    let number = |name: &str| text(name)?.parse::<u32>().ok();
+
+    let found: Vec<_> = launchers(|name| number(name).is_some()).collect();
+    let task = found.first().and_then(|it| number(it.0));
+    // Outside an array, LSF's element is 0.
+    let element = |name: &str| number(name).filter(|it| *it != 0 || name != "LSB_JOBINDEX");
+    let element = [ELEMENT].into_iter().chain(OTHER_ELEMENTS).find_map(element);
     // In an array of jobs of one task each, it is the element that tells them apart.
-    let lone = task == Some(0) && LAUNCHERS.iter().filter_map(|it| number(it.2)).all(|n| n == 1);
-    element.filter(|_| lone).or(task).or(element)
+    let lone = task.unwrap_or(0) == 0
+        && number(LAUNCHERS[0].0).is_none()
+        && found.iter().filter_map(|it| number(it.2)).all(|count| count == 1);
+    let element = element.filter(|_| lone);
+
+    // As in `1234[5].server`.
+    let leading = |name| text(name)?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    let job = number("PLAIT_JOB")
+        .or_else(|| element.and(number("SLURM_ARRAY_JOB_ID")))
+        .or_else(|| ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].into_iter().find_map(leading))
+        .or_else(|| text("SGE_TASK_ID").and(number("JOB_ID")));
+    (element.or(task), job.filter(|job| *job != 0))
 }
 
-/// How many tasks were launched together with this process.
+/// How many tasks MPI or Slurm launched together with this process.
 pub fn step_size() -> Option<u32> {
-    LAUNCHERS.iter().find_map(|it| std::env::var(it.1).ok()?.parse().ok())
+    LAUNCHERS[2..5].iter().find_map(|it| std::env::var(it.1).ok()?.parse().ok())
 }
 
 #[cfg(test)]
@@ -73,6 +120,9 @@ mod tests {
             ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", (Some(2), Some(3))),
             ("PMI_RANK=1 PMI_SIZE=4", (Some(1), Some(4))),
             ("PMI_RANK=1", (Some(1), None)),
+            ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=16", (Some(5), Some(16))),
+            ("RANK=5", (Some(0), Some(8))),
+            ("PMI_RANK=1 PLAIT_TASK=2 PLAIT_TASKS=3", (Some(2), Some(3))),
             ("SLURM_STEP_NUM_TASKS=2", (Some(0), Some(2))),
             ("SLURM_ARRAY_TASK_ID=5 SLURM_ARRAY_TASK_COUNT=9", (Some(0), Some(8))),
         ] {
@@ -88,10 +138,27 @@ mod tests {
     }
 
     #[test]
-    fn records_name_the_element_only_in_an_array_of_lone_tasks() {
-        assert_eq!(task(b"SLURM_PROCID=0\0SLURM_NTASKS=1\0SLURM_ARRAY_TASK_ID=7"), Some(7));
-        assert_eq!(task(b"SLURM_PROCID=0\0SLURM_NTASKS=2\0SLURM_ARRAY_TASK_ID=7"), Some(0));
-        assert_eq!(task(b"SLURM_PROCID=0\0PMI_RANK=3"), Some(3));
+    fn records_name_the_task_and_job_that_each_launcher_gives() {
+        let array = "SLURM_JOB_ID=95 SLURM_ARRAY_JOB_ID=90 SLURM_ARRAY_TASK_ID=7 SLURM_PROCID=0";
+        for (environment, task, job) in [
+            ("HOME=/ JOB_ID=4 RANK=3", None, None),
+            ("SLURM_PROCID=0 PMI_RANK=3", Some(3), None),
+            (&format!("{array} SLURM_NTASKS=1"), Some(7), Some(90)),
+            (&format!("{array} SLURM_NTASKS=2"), Some(0), Some(95)),
+            (&format!("{array} PLAIT_TASK=0 PLAIT_JOB=8"), Some(0), Some(8)),
+            ("SLURM_JOB_ID=9 SLURM_PROCID=1 RANK=13 LOCAL_RANK=5", Some(13), Some(9)),
+            ("PBS_JOBID=1234[5].head PBS_ARRAY_INDEX=5", Some(5), Some(1234)),
+            ("PBS_JOBID=1234[5].head PBS_ARRAYID=5 PBS_VNODENUM=0 PBS_NP=1", Some(5), Some(1234)),
+            ("PBS_JOBID=1234.head PBS_VNODENUM=3 PBS_NP=4", Some(3), Some(1234)),
+            ("LSB_JOBID=77 LSB_JOBINDEX=0", None, Some(77)),
+            ("LSB_JOBID=77 LSB_JOBINDEX=2", Some(2), Some(77)),
+            ("LSB_JOBID=77 LSB_JOBINDEX=0 JSM_NAMESPACE_RANK=6", Some(6), Some(77)),
+            ("JOB_ID=4 SGE_TASK_ID=undefined", None, Some(4)),
+            ("JOB_ID=4 SGE_TASK_ID=11", Some(11), Some(4)),
+        ] {
+            let found = task_and_job(environment.replace(' ', "\0").as_bytes());
+            assert_eq!(found, (task, job), "{environment}");
+        }
     }
 
     #[test]

@@ -83,7 +83,13 @@ pub enum PartStep {
     /// Adds at most `MAX_BLOCK` bytes. The next step must wait for this one.
     Stage(Bytes),
     /// Returns when the round is in the file, and on stable storage.
-    Write { seat: Seat, timeout: Duration, key: FileKey, stream: StreamId, pid: u32 },
+    Write {
+        seat: Seat,
+        timeout: Duration,
+        key: FileKey,
+        stream: StreamId,
+        writer: crate::format::Writer,
+    },
     /// Gives the task's range: bytes from the pointer, or else all that the tasks are to split.
     /// `len` is the file's length as this task sees it.
     Read { seat: Seat, timeout: Duration, pointer: Pointer, want: Option<Want>, len: u64 },

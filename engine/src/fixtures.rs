@@ -21,7 +21,7 @@ const STREAM: StreamId = StreamId { rank: RANK, serial: 0 };
 const PIN: Pin = Pin { inode: 12, epoch: Epoch(1), nonce: 99 };
 const BLOCK: Block = Block { offset: 100, len: 6, crc: 7, stager: RANK, staged_at: 4096 };
 const MOMENT: Moment = Moment { clock: RANK, stamp: Stamp(-5) };
-const WRITER: Writer = Writer { pid: 4121, task: Some(7) };
+const WRITER: Writer = Writer { pid: 4121, task: Some(7), job: None };
 
 fn sample(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/tests/fixtures/v1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -96,6 +96,22 @@ fn a_version_1_index_decodes() {
 }
 
 #[test]
+fn a_batch_with_jobs_has_a_feature_bit() {
+    let mut batch = BatchBuilder::new(Epoch(3), 100);
+    batch.push(0, 9, 2, 5);
+    batch.push(1, 9, 4, 6);
+    let author = |task| Author {
+        origin: 0,
+        writer: Writer { task, job: Some(4711), ..WRITER },
+        late: false,
+    };
+    let origins = vec![Origin { rank: RANK, host: "node1".into() }];
+    let entry = Entry::Batch(batch.finish(origins, [Some(7), None].map(author).into()));
+    assert_eq!(entry.encode(), sample("index-jobs"));
+    assert_envelopes("index-jobs", &[entry]);
+}
+
+#[test]
 fn a_frame_of_a_later_version_is_refused_and_not_taken_for_damage() {
     let mut bytes = sample("frames");
     bytes[4] = 2;
@@ -123,6 +139,11 @@ fn version_1_names_parse() {
 
 #[test]
 fn a_version_1_journal_is_recovered() {
+    assert_recovered("segment", WRITER);
+    assert_recovered("segment-jobs", Writer { job: Some(4711), ..WRITER });
+}
+
+fn assert_recovered(name: &str, writer: Writer) {
     let host = Host { name: "node1".into(), boot: "boot".into(), wall_offset: 0 };
     let geometry = Geometry { segment_len: 1024, max_segments: 4 };
     let open = |segments| {
@@ -134,7 +155,7 @@ fn a_version_1_journal_is_recovered() {
         )
         .unwrap()
     };
-    let (journal, damage) = open(vec![(0, Box::new(sample("segment")) as Memory)]);
+    let (journal, damage) = open(vec![(0, Box::new(sample(name)) as Memory)]);
     assert_eq!(damage, []);
     let info = journal.streams().remove(0);
     assert_eq!(
@@ -146,7 +167,7 @@ fn a_version_1_journal_is_recovered() {
     assert_eq!((from, records.len()), (7, 3));
     assert_eq!(
         records[0],
-        RecordInfo { stamp: Stamp(2), len: 4, crc: crc32fast::hash(b"one\n"), writer: WRITER }
+        RecordInfo { stamp: Stamp(2), len: 4, crc: crc32fast::hash(b"one\n"), writer }
     );
     assert_eq!(journal.read(STREAM, 7, 12).unwrap(), b"one\ntwo\nheld");
 }

@@ -27,8 +27,11 @@ impl Packer {
         let (before, last_writer) = std::mem::replace(&mut self.last, (stamp, writer));
         put_number(&mut self.rows, len << 1 | u64::from(writer != last_writer));
         if writer != last_writer {
-            put_number(&mut self.rows, writer.pid.into());
-            put_number(&mut self.rows, writer.task.map_or(0, |task| u64::from(task) + 1));
+            let Writer { pid, task, job } = writer;
+            put_number(&mut self.rows, pid.into());
+            for number in [task, job] {
+                put_number(&mut self.rows, number.map_or(0, |number| u64::from(number) + 1));
+            }
         }
         put_number(&mut self.rows, stamp.0.wrapping_sub(before.0) as u64);
         self.rows.extend_from_slice(&crc.to_le_bytes());
@@ -66,8 +69,9 @@ impl Iterator for Unpacker<'_> {
         let Self { rest, last: (stamp, writer) } = self;
         let doubled: u64 = rest.number()?;
         if doubled & 1 == 1 {
-            writer.pid = rest.number()?;
-            writer.task = rest.number::<u64>()?.checked_sub(1).map(|task| task as u32);
+            let pid = rest.number()?;
+            let mut optional = || Some(rest.number::<u64>()?.checked_sub(1).map(|it| it as u32));
+            *writer = Writer { pid, task: optional()?, job: optional()? };
         }
         stamp.0 = stamp.0.wrapping_add_unsigned(rest.number()?);
         let crc = u32::from_le_bytes(rest.array()?);

@@ -485,6 +485,7 @@ fn packed_records_come_back_as_they_were() {
         writer: Writer {
             pid: rng.u32(0..2),
             task: [None, Some(0), Some(u32::MAX)][rng.usize(..3)],
+            job: [None, Some(u32::MAX)][rng.usize(..2)],
         },
     };
     let records: Vec<_> = (0..1000).map(&mut record).collect();

@@ -30,6 +30,13 @@ pub enum Entry {
 impl Enveloped for Entry {
     const MAGIC: [u8; 4] = *b"PLIX";
     const NAME: &str = "index entry";
+    /// For a writer with a job.
+    const FEATURES: u16 = 1;
+
+    fn features(&self) -> u16 {
+        let Self::Batch(batch) = self else { return 0 };
+        batch.authors.iter().any(|author| author.writer.job.is_some()).into()
+    }
 }
 
 /// An entry, of which a batch is left packed: an index can have millions.
@@ -135,10 +142,12 @@ impl Batch {
         self.authors.clear();
         for _ in 0..fields.number::<usize>()? {
             let (origin, pid) = (fields.number()?, fields.number()?);
-            let task = if fields.flag()? { Some(fields.number()?) } else { None };
+            let place = fields.number::<u32>().filter(|place| *place < 4)?;
+            let task = if place & 1 != 0 { Some(fields.number()?) } else { None };
+            let job = if place & 2 != 0 { Some(fields.number()?) } else { None };
             self.authors.push(Author {
                 origin,
-                writer: Writer { pid, task },
+                writer: Writer { pid, task, job },
                 late: fields.flag()?,
             });
         }

@@ -17,11 +17,15 @@ pub const SEGMENT_HEADER: [u8; 8] =
 const LANES: u8 = 1;
 /// The feature bit of a segment that has had a [`Kind::Stub`], and the byte that has the bits.
 pub const SPILLS: u8 = 2;
+/// The feature bit of a segment that has had an entry with a job.
+pub const JOBS: u8 = 4;
 pub const FEATURES: usize = 6;
 pub const HEADER_LEN: usize = size_of::<Header>();
 pub const ALIGN: usize = 8;
 
 pub const NO_TASK: u32 = u32::MAX;
+/// Set in an entry's kind if the upper half of its part number is a job.
+const HAS_JOB: u8 = 0x80;
 const FIRST: u8 = 1;
 const LAST: u8 = 2;
 const CHECKED: std::ops::Range<usize> = 4..41;
@@ -75,7 +79,7 @@ pub struct Seal {
 /// Whether a segment is of a later version, or has a feature that this one lacks.
 pub fn is_too_new(segment: &[u8]) -> bool {
     let Some(mut header) = segment.first_chunk::<8>().copied() else { return false };
-    header[FEATURES] = (header[FEATURES] | LANES) & !SPILLS;
+    header[FEATURES] = (header[FEATURES] | LANES) & !(SPILLS | JOBS);
     header[..4] == SEGMENT_HEADER[..4] && segment.len() > HEADER_LEN && header != SEGMENT_HEADER
 }
 
@@ -92,19 +96,40 @@ impl Header {
             serial: serial.into(),
             pid: writer.pid.into(),
             task: writer.task.unwrap_or(NO_TASK).into(),
-            kind: kind as u8,
+            part: (u64::from(writer.job.unwrap_or(0)) << 32).into(),
+            kind: kind as u8 | if writer.job.is_some() { HAS_JOB } else { 0 },
             ..Self::new_zeroed()
         }
     }
 
     /// Makes this part number `part` of a draft: bytes that are held until their record is complete.
     pub fn in_draft(self, draft: u32, part: u64) -> Self {
-        Self { draft: draft.into(), part: part.into(), ..self }
+        Self { draft: draft.into(), ..self.numbered(part) }
     }
 
     /// Says that the records of a batch are the first `span` bytes of its payload.
     pub fn spanning(self, span: usize) -> Self {
-        Self { part: (span as u64).into(), ..self }
+        self.numbered(span as u64)
+    }
+
+    /// A number too large to share its field takes the job's place.
+    fn numbered(self, part: u64) -> Self {
+        match self.writer().job.filter(|_| part >> 32 == 0) {
+            Some(job) => Self { part: (u64::from(job) << 32 | part).into(), ..self },
+            None => Self { part: part.into(), kind: self.kind & !HAS_JOB, ..self },
+        }
+    }
+
+    fn part(&self) -> u64 {
+        if self.has_job() { (self.part.get() as u32).into() } else { self.part.get() }
+    }
+
+    fn is(&self, kind: Kind) -> bool {
+        self.kind & !HAS_JOB == kind as u8
+    }
+
+    pub fn has_job(&self) -> bool {
+        self.kind & HAS_JOB != 0
     }
 
     /// Binds the header to its offset, so that a payload holding a copy of a journal is not taken for one.
@@ -117,7 +142,7 @@ impl Header {
         let (header, rest) = Self::ref_from_prefix(segment.get(offset..)?).ok()?;
         let kind = [Kind::Stream, Kind::Part, Kind::Piece, Kind::Batch, Kind::Stub]
             .into_iter()
-            .find(|kind| *kind as u8 == header.kind)?;
+            .find(|kind| header.is(*kind))?;
         (header.len() <= rest.len() && header.check == header.expected_check(offset))
             .then_some((kind, header))
     }
@@ -163,12 +188,12 @@ impl Header {
     }
 
     pub fn is_stub(&self) -> bool {
-        self.kind == Kind::Stub as u8
+        self.is(Kind::Stub)
     }
 
     /// How many of the stream's bytes the entry has, unless it is a stub.
     pub fn span(&self) -> usize {
-        if self.kind == Kind::Batch as u8 { self.part.get() as usize } else { self.len() }
+        if self.is(Kind::Batch) { self.part() as usize } else { self.len() }
     }
 
     pub fn crc(&self) -> u32 {
@@ -181,10 +206,23 @@ impl Header {
 
     /// The draft's number, or zero for a whole record, and the part's number in it.
     pub fn draft(&self) -> (u32, u64) {
-        (self.draft.get(), self.part.get())
+        (self.draft.get(), self.part())
     }
 
     pub fn writer(&self) -> Writer {
-        Writer { pid: self.pid.get(), task: Some(self.task.get()).filter(|task| *task != NO_TASK) }
+        let task = Some(self.task.get()).filter(|task| *task != NO_TASK);
+        let job = self.has_job().then(|| (self.part.get() >> 32) as u32);
+        Writer { pid: self.pid.get(), task, job }
+    }
+}
+
+#[test]
+fn a_job_shares_its_field_with_a_span_or_any_part_number() {
+    let writer = Writer { pid: 1, task: None, job: Some(u32::MAX) };
+    let batch = Header::new(Kind::Batch, 0, writer, b"payload").spanning(5);
+    assert_eq!((batch.span(), batch.writer()), (5, writer));
+    for (part, job) in [(u32::MAX.into(), writer.job), (1 << 32, None)] {
+        let header = Header::new(Kind::Stub, 0, writer, b"").in_draft(3, part);
+        assert_eq!((header.draft(), header.writer().job, header.is_stub()), ((3, part), job, true));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::batch::{self, Row};
-use super::entry::{FEATURES, HEADER_LEN, Header, SEGMENT_HEADER, SPILLS, footprint};
+use super::entry::{FEATURES, HEADER_LEN, Header, JOBS, SEGMENT_HEADER, SPILLS, footprint};
 use super::spill::Spill;
 use crate::{Error, Result};
 
@@ -224,6 +224,9 @@ impl Log {
         let memory = &mut self.segment(at.segment).memory;
         if header.is_stub() {
             memory[FEATURES] |= SPILLS;
+        }
+        if header.has_job() {
+            memory[FEATURES] |= JOBS;
         }
         let entry = &mut memory[offset..];
         entry[HEADER_LEN..][..payload.len()].copy_from_slice(payload);

@@ -80,9 +80,9 @@ impl Parts {
                 Ok(()) => return Ok(Outcome::Done),
                 Err(error) => Err(error),
             },
-            PartStep::Write { seat, timeout, key, stream, pid } => {
+            PartStep::Write { seat, timeout, key, stream, writer } => {
                 let part = self.part(id)?;
-                part.with(|part| part.writer = Writer { pid, task: Some(seat.task) });
+                part.with(|part| part.writer = Writer { task: Some(seat.task), ..writer });
                 let (len, blocks) = part.with(|part| (part.len, part.blocks.len() as u32));
                 let writing = async move {
                     let member = self.router.members.get(key, stream).ok_or_else(removed)?;

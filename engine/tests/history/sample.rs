@@ -125,7 +125,11 @@ impl Sample {
         };
         let author = |task| Author {
             origin: (task + RANKS - shift % RANKS) % RANKS,
-            writer: Writer { pid: task, task: Some(task).filter(|task| task + 1 < TASKS) },
+            writer: Writer {
+                pid: task,
+                task: Some(task).filter(|task| task + 1 < TASKS),
+                job: None,
+            },
             late: false,
         };
         let batch =

@@ -211,9 +211,22 @@ pub async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
     }
     if outcome.is_ok() {
         let (seat, timeout) = (seat(mount), Duration::from_nanos(timeout as u64));
-        outcome =
-            attend(mount, part, PartStep::Write { seat, timeout, key, stream, pid: number as u32 })
-                .await?;
+        outcome = attend(
+            mount,
+            part,
+            PartStep::Write {
+                seat,
+                timeout,
+                key,
+                stream,
+                writer: plaitfs_engine::format::Writer {
+                    pid: number as u32,
+                    task: None,
+                    job: None,
+                },
+            },
+        )
+        .await?;
     }
     mount.journal().close(stream, u64::MAX - part, mount.stamp());
 

@@ -264,7 +264,7 @@ impl Open {
     /// The next record's number, bytes and writer.
     fn compose(&self, len: usize) -> (usize, Vec<u8>, Writer) {
         let number = self.mount.sim.world().ledger.records.len();
-        let writer = Writer { pid: number as u32, task: Some(self.mount.node as u32) };
+        let writer = Writer { pid: number as u32, task: Some(self.mount.node as u32), job: None };
         (number, format!("{number}:{}\n", "x".repeat(len)).into_bytes(), writer)
     }
 

@@ -1,6 +1,7 @@
 //! `plait log`.
 
 use std::io::{self, BufWriter, IsTerminal};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -21,9 +22,12 @@ const FOLLOW_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 pub struct Log {
     /// A file on a mount, or in the backing
     file: PathBuf,
-    /// Only the records of these tasks
-    #[arg(long, value_name = "N", value_delimiter = ',')]
-    task: Vec<u32>,
+    /// Only the records of these jobs, such as 4711 or 4700-4799
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = numbers)]
+    job: Vec<RangeInclusive<u32>>,
+    /// Only the records of these tasks, such as 7 or 0-3,8
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = numbers)]
+    task: Vec<RangeInclusive<u32>>,
     /// Only the records of the ranks whose ids start like this
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = rank_prefix)]
     rank: Vec<(u128, u32)>,
@@ -39,6 +43,9 @@ pub struct Log {
     /// Only records that were merged after newer ones
     #[arg(long)]
     late: bool,
+    /// Only the last N of the records that the other options choose
+    #[arg(long, short = 'n', value_name = "N")]
+    last: Option<u64>,
     /// Print only the bytes
     #[arg(long, conflicts_with = "json")]
     raw: bool,
@@ -48,6 +55,14 @@ pub struct Log {
     /// Keep printing records as they are merged
     #[arg(long, short)]
     follow: bool,
+}
+
+fn numbers(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match [first, last].map(|number| number.trim().parse()) {
+        [Ok(first), Ok(last)] if first <= last => Ok(first..=last),
+        _ => Err("give a number, or the first and last of a range, as in 0-3"),
+    }
 }
 
 /// The value of the leading digits, and the number of bits after them.
@@ -76,7 +91,7 @@ impl Log {
         let out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
         let mut printer = Printer::new(out, style, io::stdout().is_terminal());
         let mut history = super::open(&self.file, super::catalog_dir().as_deref())?;
-        let mut shown = self.print_from(0, &history, &mut printer)?;
+        let mut shown = self.print_from(0, self.unwanted(&history)?, &history, &mut printer)?;
         while self.follow && pause_unless_closed() {
             let later =
                 main_file(&self.file).and_then(|main| history.reopen(main.backing, &main.path));
@@ -90,20 +105,35 @@ impl Log {
                 eprintln!("plait: {:?} was truncated or replaced", self.file);
             }
             history = later;
-            shown = self.print_from(shown.min(kept), &history, &mut printer)?;
+            shown = self.print_from(shown.min(kept), 0, &history, &mut printer)?;
         }
         Ok(())
     }
 
-    /// Returns the offset that it has reached.
+    fn query(&self, offset: u64, history: &History) -> Query {
+        let times = (self.since.is_some() || self.until.is_some())
+            .then(|| self.since.unwrap_or(i64::MIN)..self.until.unwrap_or(i64::MAX));
+        Query { offsets: offset..history.len(), times }
+    }
+
+    /// How many of the chosen records come before the last ones.
+    fn unwanted(&self, history: &History) -> Result<u64> {
+        let (Some(last), mut count) = (self.last, 0_u64) else { return Ok(0) };
+        history.walk(&self.query(0, history), |span| {
+            count += u64::from(self.wants(&span));
+            Ok(())
+        })?;
+        Ok(count.saturating_sub(last))
+    }
+
+    /// Leaves out the first `skip` of the chosen records. Returns the offset that it has reached.
     fn print_from(
         &self,
         offset: u64,
+        mut skip: u64,
         history: &History,
         printer: &mut Printer<impl io::Write>,
     ) -> Result<u64> {
-        let times = (self.since.is_some() || self.until.is_some())
-            .then(|| self.since.unwrap_or(i64::MIN)..self.until.unwrap_or(i64::MAX));
         // A bar would garble a pager, or the records themselves.
         let to_file = rustix::fs::fstat(io::stdout())
             .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file());
@@ -111,12 +141,16 @@ impl Log {
         let bar =
             if wants_bar { super::progress_bar(history.len()) } else { ProgressBar::hidden() };
         let (mut contents, mut drawn) = (history.contents(), offset);
-        let reached = history.walk(&Query { offsets: offset..history.len(), times }, |span| {
+        let reached = history.walk(&self.query(offset, history), |span| {
             if span.offset > drawn + (1 << 20) {
                 drawn = span.offset;
                 bar.set_position(drawn);
             }
-            if self.wants(&span) { printer.print(&span, &mut contents) } else { Ok(()) }
+            match self.wants(&span) {
+                true if skip == 0 => return printer.print(&span, &mut contents),
+                is_chosen => skip -= u64::from(is_chosen),
+            }
+            Ok(())
         })?;
         printer.flush()?;
         Ok(reached)
@@ -127,14 +161,19 @@ impl Log {
             wanted.is_empty() || wanted.iter().any(matches)
         }
         let Source::Appended(record) = span.source else {
-            return self.task.is_empty()
+            return self.job.is_empty()
+                && self.task.is_empty()
                 && self.rank.is_empty()
                 && self.host.is_empty()
                 && !self.late;
         };
         let host = &record.origin.host;
         let names = [host.as_str(), host.split('.').next().unwrap_or_default()];
-        any(&self.task, |task| record.author.writer.task == Some(*task))
+        let within = |ranges: &[RangeInclusive<u32>], number: Option<u32>| {
+            any(ranges, |range| number.is_some_and(|number| range.contains(&number)))
+        };
+        within(&self.job, record.author.writer.job)
+            && within(&self.task, record.author.writer.task)
             && any(&self.rank, |(digits, bits)| record.origin.rank.0 >> bits == *digits)
             && any(&self.host, |host| names.iter().any(|name| name.eq_ignore_ascii_case(host)))
             && (record.author.late || !self.late)

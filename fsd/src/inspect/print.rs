@@ -33,6 +33,9 @@ impl fmt::Display for Who<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(Origin { rank, host }, Author { writer, late, .. }) = self;
         write!(f, "{} rank={:08x} pid={}", host.escape_debug(), rank.0 >> 96, writer.pid)?;
+        if let Some(job) = writer.job {
+            write!(f, " job={job}")?;
+        }
         if let Some(task) = writer.task {
             write!(f, " task={task}")?;
         }
@@ -53,6 +56,7 @@ struct Fields<'a> {
     rank: Option<RankId>,
     host: Option<&'a str>,
     pid: Option<u32>,
+    job: Option<u32>,
     task: Option<u32>,
     late: bool,
 }
@@ -142,6 +146,7 @@ impl<W: Write> Printer<W> {
                 rank: Some(record.origin.rank),
                 host: Some(&record.origin.host),
                 pid: Some(record.author.writer.pid),
+                job: record.author.writer.job,
                 task: record.author.writer.task,
                 late: record.author.late,
                 ..place

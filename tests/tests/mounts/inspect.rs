@@ -52,6 +52,13 @@ fn log_filters_by_task_rank_host_and_time() {
     assert_eq!(raw(&[]), cluster[0].read("job.log"));
     assert_eq!(raw(&["--task", "2"]), "2:a\n2:b\n");
     assert_eq!(raw(&["--task", "0,3", "--host", field(0, "host")]), "0:a\n3:a\n0:b\n3:b\n");
+    assert_eq!(raw(&["--task", "0-1,3", "-n", "4"]), "3:a\n0:b\n1:b\n3:b\n");
+    assert_eq!((raw(&["-n", "0"]), raw(&["-n", "99"])), (String::new(), raw(&[])));
+    let backwards = plait(&cluster, "log", &file).args(["--task", "3-1"]).outcome();
+    assert!(
+        backwards.status.code() == Some(2) && backwards.stderr.contains("0-3"),
+        "{backwards:?}"
+    );
     assert_eq!(raw(&["--rank", &field(1, "rank")[..8]]), "1:a\n3:a\n1:b\n3:b\n");
     assert_eq!(raw(&["--since", field(2, "time"), "--until", field(4, "time")]), "2:a\n3:a\n");
     assert_eq!(raw(&["--since", "1h ago"]), raw(&[]));
@@ -258,4 +265,28 @@ fn a_recovered_ranks_records_are_late_and_keep_their_time() {
     assert_eq!(plait(&cluster, "log", &file).args(["--raw", "--late"]).succeeds(), "early\n");
     let all = records(&cluster, &file);
     assert!(all[1]["time"].as_str().unwrap() < all[0]["time"].as_str().unwrap(), "{all:?}");
+}
+
+#[test]
+fn records_keep_their_job_through_a_lane_a_partial_line_a_round_and_a_kill() {
+    let cluster = Cluster::of(2).config("merge.interval = '1h'").start();
+    let script = r#"exec >> job.log
+        SLURM_JOB_ID=13 "$PLAIT" ordered job.log --task 0 --tasks 1 <<< ordered
+        SLURM_JOB_ID=10 SLURM_PROCID=0 bash -c 'printf fi; echo rst'
+        PBS_JOBID=11.head RANK=5 LOCAL_RANK=0 "$PLAIT" exec bash -c 'for n in {1..50}; do echo $n; done'
+        echo none
+        PLAIT_JOB=12 PLAIT_TASK=0 bash -c 'echo last'"#;
+    let _held = cluster[1].open_append("job.log");
+    let mut writers = cluster[0].bash(script);
+    writers.env_remove("SLURM_JOB_ID").env("PLAIT", plaitfs_tests::programs::plait()).succeeds();
+    cluster[0].restart();
+    let file = cluster[1].path("job.log");
+    let raw = |words: &[&str]| plait(&cluster, "log", &file).arg("--raw").args(words).succeeds();
+    assert_eq!(raw(&["--job", "10,12-13", "--task", "0"]), "ordered\nfirst\nlast\n");
+    assert_eq!(raw(&["--job", "11", "--task", "5", "-n", "2"]), "49\n50\n");
+    assert_eq!(raw(&["--job", "11"]).lines().count(), 50);
+    let all = records(&cluster, &file);
+    assert_eq!((&all[1]["job"], all[52]["job"].is_null()), (&10.into(), true));
+    let line = plait(&cluster, "log", &file).args(["-n", "1"]).succeeds();
+    assert!(line.contains(" job=12 task=0 ") && line.ends_with("| last\n"), "{line}");
 }

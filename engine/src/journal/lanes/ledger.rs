@@ -46,7 +46,9 @@ struct Line {
     /// Zero for a free slot. Otherwise, one more than a position in [`RULES`].
     rule: U16,
     info_len: U16,
-    info: [u8; 488],
+    info: [u8; 484],
+    /// Or zero, as release 1 leaves it.
+    job: U32,
 }
 
 /// What a slot's records are.
@@ -135,6 +137,7 @@ impl Ledger {
         (line.floor, line.draft) = (terms.floor.into(), terms.draft.into());
         line.pid = terms.writer.pid.into();
         line.task = terms.writer.task.unwrap_or(NO_TASK).into();
+        line.job = terms.writer.job.unwrap_or(0).into();
         // After a crash, `Auto` is replayed as `Writes`.
         let rule = RULES.iter().position(|rule| *rule == terms.records).unwrap_or(0);
         self.layout_mut().slots[slot].rule = (rule as u16 + 1).into();
@@ -144,10 +147,11 @@ impl Ledger {
     pub fn terms(&self, slot: usize) -> Option<Terms> {
         let line = &self.layout().slots[slot];
         let task = Some(line.task.get()).filter(|task| *task != NO_TASK);
+        let job = Some(line.job.get()).filter(|job| *job != 0);
         Some(Terms {
             records: *RULES.get(usize::from(line.rule.get()).checked_sub(1)?)?,
             info: postcard::from_bytes(line.info.get(..line.info_len.get().into())?).ok()?,
-            writer: Writer { pid: line.pid.get(), task },
+            writer: Writer { pid: line.pid.get(), task, job },
             floor: line.floor.get(),
             draft: line.draft.get(),
         })

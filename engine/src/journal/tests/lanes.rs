@@ -50,7 +50,7 @@ impl Rig {
 
     fn ask(&self, Source { handle, process }: Source, request: Request) -> (Grant, Option<File>) {
         let Fixture { stream, records, .. } = self.file;
-        let writer = Box::new(move || Writer { pid: process as u32, task: Some(7) });
+        let writer = Box::new(move || Writer { pid: process as u32, task: Some(7), job: None });
         let applicant = Applicant { stream, handle, records, process: Some(process), writer };
         self.file.journal.grant(request, applicant).unwrap()
     }
@@ -280,6 +280,8 @@ fn a_version_1_lane_and_batch_are_recovered() {
     let journal = open_in(dir.path(), ROOMY, vec![(0, sample("segment.0"))], "boot");
     let stream = journal.streams()[0].id;
     let records = journal.list(stream, 0..u64::MAX).1;
-    assert!(records.iter().all(|record| record.writer == Writer { pid: 1, task: Some(7) }));
+    assert!(
+        records.iter().all(|record| record.writer == Writer { pid: 1, task: Some(7), job: None })
+    );
     assert_eq!(merge(&journal, stream), ["one\n", "two\n", "three\n", "four\n"]);
 }

@@ -40,8 +40,11 @@ fn synthesise(backing: &Path, epochs: usize, per_epoch: usize) -> PathBuf {
     let mut index = BufWriter::new(File::create(index).unwrap());
 
     let origin = |rank| Origin { rank: RankId(rank as u128), host: format!("node{rank}") };
-    let author =
-        |origin| Author { origin, writer: Writer { pid: 5000, task: Some(origin) }, late: false };
+    let author = |origin| Author {
+        origin,
+        writer: Writer { pid: 5000, task: Some(origin), job: None },
+        late: false,
+    };
     let origins: Vec<_> = (0..RANKS).map(origin).collect();
     let authors: Vec<_> = (0..RANKS as u32).map(author).collect();
     let spacing = 1_000_000_000 / (EPOCHS_A_SECOND * per_epoch);

@@ -1,4 +1,4 @@
-//! Who a writing thread is: its process, and that process's task.
+//! Who a writing thread is: its process, and that process's task and job.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -56,16 +56,17 @@ pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
 }
 
 impl Caller {
-    pub(super) fn identify(&self) -> Writer {
-        Writer { pid: self.pid(), task: self.task().0 }
+    pub fn identify(&self) -> Writer {
+        self.writer(self.pid()).0
     }
 
     /// With the file that it was read from.
-    fn task(&self) -> (Option<u32>, Option<File>) {
+    fn writer(&self, pid: u32) -> (Writer, Option<File>) {
         let (file, mut text) =
             (File::open(format!("/proc/{}/environ", self.thread)).ok(), Vec::with_capacity(8192));
         file.iter().for_each(|mut file| _ = file.read_to_end(&mut text));
-        (plaitfs_client::launcher::task(&text), file)
+        let (task, job) = plaitfs_client::launcher::task_and_job(&text);
+        (Writer { pid, task, job }, file)
     }
 }
 
@@ -82,11 +83,11 @@ impl Writers {
         }
         let (pid, identified) =
             before.map_or_else(|| (caller.pid(), now), |it| (it.writer.pid, it.identified));
-        let (task, file) = caller.task();
+        let (writer, file) = caller.writer(pid);
         if let Some(file) = file {
             insert_within(&self.environments, MAX_ENVIRONMENTS, caller.thread, Arc::new(file));
         }
-        let known = Known { process, writer: Writer { pid, task }, identified, wrote: now };
+        let known = Known { process, writer, identified, wrote: now };
         insert_within(&self.known, MAX_WRITERS, caller.thread, known);
         known.writer
     }

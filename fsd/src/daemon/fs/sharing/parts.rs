@@ -172,8 +172,8 @@ impl Sharing {
         if caller.uid != 0 {
             self.names.drop_privileges(&handle.node)?;
         }
-        let pid = caller.pid();
-        self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, pid })
+        let writer = caller.identify();
+        self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, writer })
     }
 
     pub(super) fn offer_read(

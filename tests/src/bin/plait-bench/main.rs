@@ -4,6 +4,7 @@
 //! of `docs/internals/benchmarks.md` too.
 
 mod appends;
+mod bulk;
 mod delays;
 mod footprint;
 mod growth;
@@ -50,6 +51,8 @@ const CASES: &[(&[&str], &[Case])] = &[
         &[],
         &[
             ("stdio", lines::stdio),
+            ("write-once", bulk::write_once),
+            ("capped-backing", bulk::capped),
             ("working-dir", working_dir::jobs),
             ("many-files", footprint::many_files),
             ("tenfold-records", |effort| growth::tenfold(effort, 100, 500_000)),

@@ -206,9 +206,7 @@ impl Pointer {
         let name = temp.join(first);
         let placed = async {
             driver.perform(Op::MakeDir(temp.clone())).await?;
-            driver
-                .perform(Op::Write { name: name.clone(), create: true, extents: Vec::new() })
-                .await?;
+            driver.perform(Op::empty(name.clone())).await?;
             driver.perform(Op::Rename { from: temp.clone(), to: self.dir() }).await
         };
         let Err(error) = placed.await else { return Ok(()) };

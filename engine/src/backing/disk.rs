@@ -64,7 +64,9 @@ pub(super) fn write_extents(file: &File, extents: &[(u64, Bytes)]) -> Result<Out
             }
         }
     }
-    file.sync_data()?;
+    if !extents.is_empty() {
+        file.sync_data()?;
+    }
     Ok(Output::Done)
 }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use futures::future::join;
+
 use super::route::Router;
 use super::tend::{sync_all, tend};
 use crate::command::Outcome;
@@ -99,7 +101,10 @@ impl Opener {
         let pin = Pin { inode: anchor.inode, epoch, nonce: env.runtime.random() };
         let head = Item::Head(Head::first(file.id, epoch, env.me));
         let fill = async |dir: &Name| {
-            len = match store.pin(anchor, &dir.join(Item::Pin(pin))).await? {
+            let pin_name = dir.join(Item::Pin(pin));
+            let (pinned, made) =
+                join(store.pin(anchor, &pin_name), store.run(Op::empty(dir.join(head)))).await;
+            len = match pinned? {
                 Known::Yes(stat) => stat.size,
                 Known::No(proof) => return Err(proof.nameless()),
             };
@@ -117,7 +122,7 @@ impl Opener {
                 unconfirmed: Vec::new(),
                 edits: Vec::new(),
             });
-            store.run(Op::create(dir.join(head), 0, snapshot.encode())).await
+            made.map(|()| Some(Op::write(dir.join(head), 0, snapshot.encode())))
         };
         if store.place_state((file.key, env.disk.temp()), &[head, Item::Pin(pin)], fill).await? {
             let notice =

@@ -211,11 +211,8 @@ impl<'a> MainFile<'a> {
             if !listing.is_empty() {
                 store.clear(&listing).await?;
             }
-            let fill = async |dir: &Name| {
-                store
-                    .run(Op::Write { name: dir.join(alias), create: true, extents: Vec::new() })
-                    .await
-            };
+            let fill =
+                async |dir: &Name| store.run(Op::empty(dir.join(alias))).await.map(|()| None);
             if store.place_state((new_key, self.env.disk.temp()), &[alias], fill).await? {
                 return Ok(());
             }

@@ -39,7 +39,7 @@ pub async fn restore(env: &Env, committer: &Committer) -> Result<()> {
             store.run(Op::Link { from: Name::item(key, from), to: dir.join(to) }).await?;
         }
         store.run(Op::create(dir.join(head), 0, Entry::Snapshot(state).encode())).await?;
-        store.clear(&listing).await
+        store.clear(&listing).await.map(|()| None)
     };
     if store.place_state((key, env.disk.temp()), &items, fill).await? {
         let (path, len) = (String::from_utf8_lossy(&old.path), old.len);

@@ -137,6 +137,11 @@ impl Op {
         Self::Write { name, create: true, extents: vec![(offset, bytes.into())] }
     }
 
+    /// Creates a file, and syncs nothing.
+    pub fn empty(name: Name) -> Self {
+        Self::Write { name, create: true, extents: Vec::new() }
+    }
+
     /// How many bytes it reads or writes.
     pub fn size(&self) -> u64 {
         match self {

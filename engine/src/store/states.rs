@@ -1,5 +1,6 @@
 //! Finding, reading, placing and removing a file's state directory, and swapping its head.
 
+use futures::future::{OptionFuture, join};
 use rustix::io::Errno;
 
 use super::{Disk, Known, Op, Proof, Store};
@@ -188,17 +189,20 @@ impl<D: Disk> Store<'_, D> {
     }
 
     /// Prepares a state directory as `temp` with `fill`, and renames it into place. `items` are what it
-    /// makes. Says whether that is known to have worked: if not, there is a state there now.
+    /// makes. It may leave a write to one of them, which is then synced side by side with their names.
+    ///
+    /// Says whether that is known to have worked: if not, there is a state there now.
     pub async fn place_state(
         &self,
         (key, temp): (FileKey, Name),
         items: &[Item],
-        fill: impl AsyncFnOnce(&Name) -> Result<()>,
+        fill: impl AsyncFnOnce(&Name) -> Result<Option<Op>>,
     ) -> Result<bool> {
         let placed = async {
             self.run(Op::MakeDir(temp.clone())).await?;
-            fill(&temp).await?;
-            self.run(Op::SyncName(temp.join(items[0]))).await?;
+            let write = OptionFuture::from(fill(&temp).await?.map(|write| self.run(write)));
+            let (written, named) = join(write, self.run(Op::SyncName(temp.join(items[0])))).await;
+            written.transpose().and(named)?;
             self.run(Op::Rename { from: temp.clone(), to: Name::state(key) }).await?;
             self.run(Op::SyncName(Name::state(key))).await
         };

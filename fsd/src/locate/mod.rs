@@ -1,5 +1,6 @@
 //! Finds the mount, or the backing, that a path is in.
 
+mod reach;
 mod table;
 
 use std::ffi::OsString;
@@ -15,6 +16,7 @@ use plaitfs_engine::{Context, Error, Result};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+pub use self::reach::{LockKind, Reach};
 pub use self::table::{Filesystem, Table, filesystem_of, mounted_at};
 use crate::cli::invalid;
 use crate::places::resolve;

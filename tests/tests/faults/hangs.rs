@@ -48,6 +48,21 @@ impl Waiter {
 }
 
 #[test]
+fn appends_go_on_when_the_thread_that_served_a_run_of_requests_alone_gets_stuck() {
+    let (cluster, view) = behind_a_view("");
+    let mut log = cluster[0].open_append("a.log");
+    let mut busy = Waiter::new(&cluster, "a.log", "", "while True: os.stat(path)");
+    busy.get_stuck();
+    for _ in 0..10 {
+        std::thread::sleep(Duration::from_millis(20));
+        let _hang = view.hang();
+        log.write_all(b"line\n").unwrap();
+    }
+    busy.0.kill().and_then(|()| busy.0.wait()).unwrap();
+    assert_eq!(cluster[0].read("a.log"), "line\n".repeat(10));
+}
+
+#[test]
 fn a_fatal_signal_ends_any_wait_and_nothing_is_left_open_or_locked() {
     let (cluster, view) = behind_a_view("");
     let open = "file = os.open(path, os.O_RDWR | os.O_APPEND)";

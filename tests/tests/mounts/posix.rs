@@ -1,5 +1,6 @@
 //! The rest of the filesystem, across ranks and on files that are being appended to.
 
+mod caching;
 mod directories;
 mod replacing;
 

@@ -1,6 +1,9 @@
 //! The thread behind a request, and what `/proc/TID/status` says of it. Unlike its neighbours, that file
 //! never makes a reader wait.
 
+use std::fs::File;
+use std::io::Read;
+
 /// Signals whose default action is to do nothing, or to stop the process.
 const HARMLESS: [i32; 8] = [
     libc::SIGCHLD,
@@ -43,7 +46,9 @@ impl Caller {
     }
 
     pub fn status(&self) -> Option<Status> {
-        let status = std::fs::read(format!("/proc/{}/status", self.thread)).ok()?;
+        // The file has no size to go by, and would be read in ever larger pieces.
+        let mut status = Vec::with_capacity(4096);
+        File::open(format!("/proc/{}/status", self.thread)).ok()?.read_to_end(&mut status).ok()?;
         Some(Status(String::from_utf8_lossy(&status).into()))
     }
 

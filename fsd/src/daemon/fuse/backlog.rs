@@ -11,10 +11,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::Pid;
 
-use super::readers::{Readers, THREADS};
+use super::readers::{Readers, THREADS, has_request};
 
 /// The kernel holds releases back while so many background requests are unanswered. It is fuser's default.
 const MAX_BACKGROUND: u64 = 16;
@@ -52,12 +51,6 @@ fn awaits_request(thread: Pid) -> bool {
     }
 }
 
-fn is_empty(device: &OwnedFd) -> bool {
-    let mut polled = [PollFd::new(device, PollFlags::IN)];
-    poll(&mut polled, Some(&Timespec::default())).is_ok()
-        && !polled[0].revents().contains(PollFlags::IN)
-}
-
 impl Backlog {
     pub fn begin_close(self: &Arc<Self>) -> Close {
         self.begun.fetch_add(1, SeqCst);
@@ -89,7 +82,7 @@ impl Backlog {
         }
         loop {
             let ended = self.ended.load(SeqCst);
-            if is_empty(device) {
+            if has_request(device) == Some(false) {
                 readers.call_roll(self.threads());
                 while !readers.have_answered(awaits_request) && go_on() {}
                 // Each thread may also have had a release that was answered on the spot.

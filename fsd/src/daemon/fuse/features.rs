@@ -1,6 +1,8 @@
 //! What is asked of the kernel, and what is done without it on one that lacks a feature.
 
-use fuser::{FopenFlags, InitFlags, KernelConfig};
+use std::sync::Arc;
+
+use fuser::{FopenFlags, INodeNo, InitFlags, KernelConfig, Notifier};
 
 use super::Adapter;
 
@@ -30,6 +32,14 @@ impl Adapter {
             .add_capabilities(wanted & offered)
             .map_err(|refused| std::io::Error::other(format!("{refused:?}")))?;
         self.direct_mmap = offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        // An older kernel may believe a reply that was on its way during the recall.
+        if self.direct_mmap {
+            let notifier = Arc::downgrade(&self.notifier);
+            self.fs.files.recall_by(move |node| {
+                let recall = |it: &Notifier| it.inval_inode(INodeNo(node), -1, 0);
+                Ok(notifier.upgrade().and_then(|it| it.get().map(recall)).unwrap_or(Ok(()))?)
+            });
+        }
 
         let mut max_pages = OLD_MAX_PAGES;
         if offered.contains(InitFlags::FUSE_MAX_PAGES) {

@@ -61,10 +61,12 @@ impl Adapter {
         reply: R,
         job: impl FnOnce(&Fs, &Caller) -> Result<T> + Send + 'static,
     ) {
+        self.readers.begin(request.pid(), 0);
         let here = |(reply, job)| self.serve_here(request, reply, job);
         if let Err((reply, job)) = self.readers.try_here((reply, job), here) {
             self.serve_aside(request, reply, job);
         }
+        self.readers.end();
     }
 
     fn serve_here<R: Answer<T>, T>(
@@ -105,6 +107,7 @@ impl Adapter {
         if let Err(job) = self.readers.try_here(job, |job| job(&self.fs)) {
             self.spawn(job);
         }
+        self.readers.end();
     }
 
     fn spawn(&self, job: impl FnOnce(&Fs) + Send + 'static) {
@@ -157,6 +160,7 @@ pub fn mount(
     // It must not keep the connection open once nobody serves it.
     let device = Arc::new(session.as_fd().try_clone_to_owned()?);
     let polled = Arc::downgrade(&device);
+    readers.device.get_or_init(|| polled.clone());
     fs.locks.catch_up_by(move |enough| {
         polled.upgrade().inspect(|device| backlog.catch_up(device, &readers, enough));
     });

@@ -16,7 +16,7 @@ use rustix::fs::StatVfs;
 use super::convert::{file_attr, file_type};
 use crate::fs::{Attr, Caller, Fs, Listed, Range};
 
-/// The kernel caches no name and no attribute, since another rank may change either at any time.
+/// Another rank may change a name or an attribute at any time, so only a lookup lets the kernel keep one.
 const TTL: Duration = Duration::ZERO;
 
 thread_local! {
@@ -62,6 +62,13 @@ macro_rules! refusable {
 refusable!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl);
 refusable!(ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
+pub struct Entry {
+    pub attr: Attr,
+    /// How long the kernel may keep the attributes, and the name.
+    pub loan: Duration,
+    pub lease: Duration,
+}
+
 pub struct OpenFile(pub u64, pub FopenFlags);
 pub struct OpenDir(pub u64);
 
@@ -100,12 +107,12 @@ impl Answer<usize> for ReplyWrite {
     }
 }
 
-impl Answer<Attr> for ReplyEntry {
-    fn send(self, attr: Attr) {
-        self.entry(&TTL, &file_attr(&attr), Generation(0));
+impl Answer<Entry> for ReplyEntry {
+    fn send(self, Entry { attr, loan, lease }: Entry) {
+        self.entry_with_ttls(&loan, &lease, &file_attr(&attr), Generation(0));
     }
 
-    fn undo(fs: &Fs, _: &Caller, attr: Attr) {
+    fn undo(fs: &Fs, _: &Caller, Entry { attr, .. }: Entry) {
         fs.names.forget(attr.id, 1);
     }
 }
@@ -115,8 +122,8 @@ impl Answer<Attr> for ReplyAttr {
         self.attr(&TTL, &file_attr(&attr));
     }
 
-    /// In an entry, fuser sends the node's id as the inode number too. But the kernel keeps no
-    /// attributes, so every `stat` is answered from here.
+    /// In an entry, fuser sends the node's id as the inode number too. Where they differ, no
+    /// attributes are lent, so every `stat` is answered from here.
     fn adapt(fs: &Fs, attr: Attr) -> Attr {
         Attr { id: fs.names.number(attr.id), ..attr }
     }
@@ -149,7 +156,7 @@ impl Answer<(Attr, OpenFile)> for ReplyCreate {
 
     fn undo(fs: &Fs, caller: &Caller, (attr, file): (Attr, OpenFile)) {
         ReplyOpen::undo(fs, caller, file);
-        ReplyEntry::undo(fs, caller, attr);
+        fs.names.forget(attr.id, 1);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags,
@@ -12,12 +12,13 @@ use fuser::{
 };
 use plaitfs::locate::MOUNT_XATTR;
 use plaitfs_client::wire;
+use plaitfs_engine::Stamp;
 use plaitfs_lanes::grant;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags, Timestamps};
 
 use super::convert::timespec;
 use super::features::caching;
-use super::replies::{Answer, Buffered, OpenDir, OpenFile, Xattr};
+use super::replies::{Answer, Buffered, Entry, OpenDir, OpenFile, Xattr};
 use super::{Adapter, caller};
 use crate::fs::{Changes, Created, Fs, Lock, Piece, Range};
 
@@ -41,7 +42,9 @@ impl Adapter {
     ) {
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Ok(fs.files.steady_attr(caller, &fs.names.make(caller, parent.0, &name, &what(fs))?))
+            let view = fs.names.make(caller, parent.0, &name, &what(fs))?;
+            let (loan, lease) = (Duration::ZERO, Duration::ZERO);
+            Ok(Entry { attr: fs.files.steady_attr(caller, &view), loan, lease })
         });
     }
 
@@ -73,7 +76,10 @@ impl Filesystem for Adapter {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
         self.serve(request, reply, move |fs, caller| {
-            Ok(fs.files.steady_attr(caller, &fs.names.lookup(caller, parent.0, &name)?))
+            let (started, view) = (Stamp::now(), fs.names.lookup(caller, parent.0, &name)?);
+            let attr = fs.files.steady_attr(caller, &view);
+            let loan = fs.files.lend(&view).inspect_err(|_| fs.names.forget(attr.id, 1))?;
+            Ok(Entry { attr, loan, lease: fs.names.leases.grant(&view, started) })
         });
     }
 
@@ -294,9 +300,10 @@ impl Filesystem for Adapter {
             drop_privileges: write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let len = bytes.len();
+        self.readers.begin(request.pid(), if flags.0 & libc::O_APPEND == 0 { 0 } else { node.0 });
         if let Some(outcome) = self.fs.try_write(&caller(request), &piece) {
             reply.answer(&self.fs, outcome.map(|()| len));
-            return self.readers.appended(node.0);
+            return self.readers.end();
         }
         let here = |reply| {
             self.serve_here(request, reply, |fs, caller| {
@@ -309,6 +316,7 @@ impl Filesystem for Adapter {
                 fs.files.write(caller, &piece).map(|()| len)
             });
         }
+        self.readers.end();
     }
 
     fn flush(
@@ -321,7 +329,10 @@ impl Filesystem for Adapter {
     ) {
         let (caller, pending) = (caller(request), self.pending.clone());
         let (flushed, locks) = self.fs.flush(&caller, handle.0, owner.0);
-        let Some(locks) = locks else { return reply.answer(&self.fs, flushed) };
+        let Some(locks) = locks else {
+            reply.answer(&self.fs, flushed);
+            return self.readers.end();
+        };
         if pending.has_let_go(&caller) {
             reply.ok();
             return self.close(move |fs| _ = fs.locks.unlock_closed(&caller, locks));
@@ -348,7 +359,11 @@ impl Filesystem for Adapter {
             fs.release(&caller, handle.0);
             reply.ok();
         };
-        if self.fs.release_waits(handle.0) { self.close(release) } else { release(&self.fs) }
+        if self.fs.release_waits(handle.0) {
+            return self.close(release);
+        }
+        release(&self.fs);
+        self.readers.end();
     }
 
     fn fsync(
@@ -410,7 +425,8 @@ impl Filesystem for Adapter {
             });
         }
         let Some(message) = input.try_into().ok().filter(|_| command == grant::IOCTL) else {
-            return reply.error(Errno::ENOTTY);
+            reply.error(Errno::ENOTTY);
+            return self.readers.end();
         };
         self.serve(request, reply, move |fs, caller| {
             fs.grant(caller, handle.0, &message).map(Vec::from)

@@ -28,6 +28,7 @@ async fn tend_readers(fs: &Arc<Fs>) {
         let fs = fs.clone();
         let tend = move || {
             fs.sharing.drop_idle_history();
+            fs.names.leases.lower_unused();
             fs.files.watch_readers();
             Ok(())
         };

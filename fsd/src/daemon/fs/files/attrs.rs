@@ -15,6 +15,7 @@ use rustix::fs::{self, AtFlags, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
 use super::Files;
+use super::loans::Loan;
 use crate::fs::Caller;
 use crate::fs::appends::told;
 use crate::fs::names::{Changes, Node, ROOT, View};
@@ -37,6 +38,7 @@ pub(super) struct Shown {
     stuck_at: Mutex<Option<u64>>,
     /// The stamp of the last time that the owner was told of a reader.
     watched: AtomicI64,
+    pub loan: Mutex<Loan>,
 }
 
 impl Shown {
@@ -147,7 +149,8 @@ impl Files {
         let (node, active) = (&before.node, before.listing.is_active());
         let len = if active { self.names.fresh_view(node, file)?.len() } else { before.len() };
         // The kernel may yet have to apply what it was told. But a mapping may have changed that byte.
-        let in_doubt = active && shown(node).updaters.load(Relaxed) == 0;
+        let unsure = active || shown(node).loan.lock().ignored;
+        let in_doubt = unsure && shown(node).updaters.load(Relaxed) == 0;
         if len == 0 || !(in_doubt || len > told(node).load(Relaxed)) {
             return Ok(None);
         }

@@ -32,8 +32,10 @@ impl Files {
         buffer: &mut [u8],
         paged: bool,
     ) -> Result<usize> {
-        let (file, view, merged) =
-            self.up_to(caller, handle, offset.saturating_add(buffer.len() as u64))?;
+        let (file, view, merged) = match self.at_rest(handle) {
+            Some((file, view)) => (file, view, Ok(())),
+            None => self.up_to(caller, handle, offset.saturating_add(buffer.len() as u64))?,
+        };
         if paged || offset >= view.len() {
             merged?;
         }
@@ -48,6 +50,12 @@ impl Files {
             filled = self.read_stripes(caller, &file, &view, offset, &mut buffer[..wanted])?;
         }
         Ok(filled + read_into(&file, &mut buffer[filled..wanted], offset + filled as u64)?)
+    }
+
+    /// The handle's file, if it plainly has nothing to merge, and its state is of no other use to a read.
+    fn at_rest(&self, handle: &Handle) -> Option<(Arc<File>, View)> {
+        let file = handle.file.lock().clone().filter(|_| !handle.collective.load(Relaxed))?;
+        self.names.view_at_rest(&handle.node, &file).map(|view| (file, view))
     }
 
     /// A failure shows in the size, and so reaches the reader when it gets there.

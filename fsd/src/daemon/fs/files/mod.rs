@@ -3,6 +3,7 @@
 mod attrs;
 mod collective;
 mod contents;
+mod loans;
 mod offsets;
 
 use std::collections::HashMap;
@@ -23,6 +24,7 @@ use rustix::io::Errno;
 
 pub use self::attrs::Attr;
 use self::attrs::shown;
+use self::loans::Recall;
 pub use self::offsets::Warnings;
 use crate::fs::Caller;
 use crate::fs::appends::{Appender, Appends, Cursor, told};
@@ -39,6 +41,7 @@ pub struct Files {
     rules: FileRules,
     pub warnings: Warnings,
     handles: RwLock<HashMap<u64, Arc<Handle>>>,
+    recall: Recall,
 }
 
 pub struct Handle {
@@ -102,6 +105,7 @@ impl Files {
             rules,
             warnings: Warnings::default(),
             handles: RwLock::default(),
+            recall: Recall::new(),
         }
     }
 
@@ -169,8 +173,11 @@ impl Files {
     ) -> Result<Opened> {
         let (file, access) = (Arc::new(File::from(fd)), flags & OFlags::RWMODE);
         let writes = access != OFlags::RDONLY;
-        let view = self.names.fresh_view(&node, &file)?;
         let truncates = flags.contains(OFlags::TRUNC);
+        let view = match writes || truncates {
+            true => self.names.fresh_view(&node, &file)?,
+            false => self.names.quick_view(&node, &file)?,
+        };
         let len = if truncates { 0 } else { view.len() };
         let path = self.names.path(&node);
         let (id, rule) = (self.names.new_id(), self.rules.rule(&path));
@@ -227,6 +234,7 @@ impl Files {
         if handle.reads() || !flags.contains(OFlags::APPEND) || handle.appender.is_direct() {
             handle.keep(file);
         }
+        self.suspend_loans(&handle.node)?;
         shown(&handle.node).count(access, 1);
         self.handles.write().insert(id, Arc::new(handle));
         Ok(Opened { handle: id, merging: appends || view.listing.is_active(), last_byte })
@@ -255,6 +263,7 @@ impl Files {
     pub fn release(&self, caller: &Caller, handle: u64) -> Option<Arc<Handle>> {
         let handle = self.handles.write().remove(&handle)?;
         shown(&handle.node).count(handle.access, -1);
+        self.resume_loans(&handle.node);
         handle.appender.close();
         let overwritten = handle.overwritten.lock().take();
         if let Err(error) =

@@ -9,10 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use plaitfs_engine::format::layout::{Name, PEERS};
 use plaitfs_engine::{RankId, Result};
-use rustix::fs::OFlags;
 
-use super::{Lock, Range, conflict, try_lock};
-use crate::fs::names::Names;
+use crate::fs::names::{Names, Range, board, conflict, set_lock};
 
 const FILE_BITS: u32 = 22;
 const RANK_BITS: u32 = 40;
@@ -37,26 +35,17 @@ impl Beacons {
         Self { names, ranks: Mutex::default() }
     }
 
-    /// An NFS client with a delegation keeps its locks to itself, and answers queries alone. An open for
-    /// writing recalls delegations, and an uncached one asks for none.
-    fn open(&self) -> Result<File> {
-        let backing = self.names.backing();
-        Ok(backing
-            .open_entry(&Name::top("backing.json"), OFlags::RDWR | backing.uncached())?
-            .into())
-    }
-
     /// It lasts until the descriptor is closed.
     pub fn raise(&self, inode: u64) -> Result<File> {
-        let (file, at) = (self.open()?, offset(inode, self.names.rank()));
-        let range = Some(Range { start: at, last: at });
-        try_lock(&file, Lock { owner: 0, kind: libc::F_RDLCK, range })?;
+        let (file, at) = (board(self.names.backing())?, offset(inode, self.names.rank()));
+        set_lock(&file, libc::F_RDLCK, Range::byte(at))?;
         Ok(file)
     }
 
     /// The ranks of a file's first `most` beacons. This rank may be among them.
     pub fn find(&self, inode: u64, most: usize) -> Result<Vec<RankId>> {
-        let (file, mut unseen, mut found) = (self.open()?, vec![region(inode)], Vec::new());
+        let (file, mut unseen, mut found) =
+            (board(self.names.backing())?, vec![region(inode)], Vec::new());
         while let Some(range) = unseen.pop().filter(|_| found.len() < most) {
             let Some((_, beacon)) = conflict(&file, libc::F_WRLCK, range)? else { continue };
             found.push(beacon.start);

@@ -10,7 +10,6 @@ mod wal;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -27,7 +26,7 @@ use self::kept::Kept;
 use crate::fs::Caller;
 use crate::fs::appends::Appends;
 use crate::fs::files::{Files, Handle};
-use crate::fs::names::{Names, Node};
+use crate::fs::names::{Names, Node, Range, conflict, set_lock};
 use crate::fs::waits::Waits;
 
 /// Each waiter has a thread, and some must be left for the requests that would end the wait.
@@ -36,17 +35,6 @@ const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const MAX_PAUSE: Duration = Duration::from_millis(20);
 /// Trouble with one file's locks is logged no more often than this.
 const LOG_GAP: Duration = Duration::from_secs(10);
-
-/// The first and last bytes of an `fcntl` lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Range {
-    pub start: u64,
-    pub last: u64,
-}
-
-impl Range {
-    const ALL: Self = Self { start: 0, last: i64::MAX as u64 };
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Lock {
@@ -112,39 +100,9 @@ fn table(node: &Node) -> &Table {
     node.slots.get()
 }
 
-fn fcntl_lock(
-    file: &File,
-    command: i32,
-    kind: i32,
-    range: Range,
-) -> rustix::io::Result<libc::flock> {
-    let len = if range.last >= i64::MAX as u64 { 0 } else { range.last - range.start + 1 };
-    let mut lock = libc::flock {
-        l_type: kind as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: range.start as i64,
-        l_len: len as i64,
-        l_pid: 0,
-    };
-    // SAFETY: both lock commands take a pointer to a `struct flock`, which outlives the call.
-    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == -1 {
-        return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
-    }
-    Ok(lock)
-}
-
-/// The kind and range of another descriptor's lock that stands in the way of one.
-fn conflict(file: &File, kind: i32, range: Range) -> rustix::io::Result<Option<(i32, Range)>> {
-    let found = fcntl_lock(file, libc::F_OFD_GETLK, kind, range)?;
-    let last = if found.l_len == 0 { i64::MAX } else { found.l_start + (found.l_len - 1) };
-    let (kind, range) =
-        (found.l_type.into(), Range { start: found.l_start as u64, last: last as u64 });
-    Ok((kind != libc::F_UNLCK).then_some((kind, range)))
-}
-
 fn try_lock(file: &File, Lock { kind, range, .. }: Lock) -> rustix::io::Result<()> {
     let attempt = match (range, kind) {
-        (Some(range), _) => fcntl_lock(file, libc::F_OFD_SETLK, kind, range).map(drop),
+        (Some(range), _) => set_lock(file, kind, range),
         (None, libc::F_RDLCK) => fs::flock(file, FlockOperation::NonBlockingLockShared),
         (None, libc::F_WRLCK) => fs::flock(file, FlockOperation::NonBlockingLockExclusive),
         (None, _) => fs::flock(file, FlockOperation::Unlock),

@@ -3,12 +3,14 @@
 mod contested;
 mod dirs;
 mod identity;
+mod leases;
 mod modes;
 mod moves;
 mod nesting;
 mod nodes;
 mod opening;
 mod pointers;
+mod ranges;
 mod rights;
 mod search;
 mod views;
@@ -35,10 +37,12 @@ use rustix::io::Errno;
 use self::contested::Contested;
 pub use self::dirs::Listed;
 use self::identity::{MAX_LOOKS, Seen};
+use self::leases::Leases;
 pub use self::modes::Changes;
 use self::nodes::{FLIP, Nodes, STATE, if_there, kind, open_found, stat_at};
 pub use self::nodes::{Node, ROOT, Slots, reopen};
 pub use self::pointers::{ensure_named, removed, run};
+pub use self::ranges::{Range, board, conflict, set_lock};
 pub use self::views::View;
 use crate::fs::Caller;
 use crate::fs::waits::Waits;
@@ -59,6 +63,7 @@ pub struct Names {
     site_wide: bool,
     nodes: Nodes,
     contested: Contested,
+    pub leases: Leases,
     dirs: Mutex<HashMap<u64, Arc<Mutex<Arc<File>>>>>,
     last_id: AtomicU64,
 }
@@ -76,8 +81,8 @@ impl Names {
         site_wide: bool,
     ) -> Result<Self> {
         let (nodes, dirs, last_id) = (Nodes::new(&backing)?, Mutex::default(), AtomicU64::new(0));
-        let contested = Contested::default();
-        Ok(Self { backing, waits, rank, info, site_wide, nodes, contested, dirs, last_id })
+        let (contested, leases) = (Contested::default(), Leases::new(backing.clone())?);
+        Ok(Self { backing, waits, rank, info, site_wide, nodes, contested, leases, dirs, last_id })
     }
 
     pub fn backing(&self) -> &Backing {
@@ -290,7 +295,9 @@ impl Names {
         let dir = self.dir_for(parent, name, Errno::PERM)?;
         let victim = self.settled(caller, &dir, name)?;
         self.nodes.of(&victim.identity).inspect(|node| self.contested.let_go(node.id));
-        self.removing(caller, Some(victim), || fs::unlinkat(&dir, name, flags))
+        self.removing(caller, Some(victim), || fs::unlinkat(&dir, name, flags))?;
+        self.leases.outwait([&victim]);
+        Ok(())
     }
 
     pub fn rename(
@@ -318,6 +325,7 @@ impl Names {
         for (seen, (parent, name)) in &moved {
             self.nodes.of(&seen.identity).inspect(|node| node.rename(*parent, name));
         }
+        self.leases.outwait(moved.iter().map(|(seen, _)| seen).chain(&target));
         // A move that began meanwhile looks for the name, and must find it before it changes again.
         for (seen, _) in &moved {
             self.finish_move_of(caller, seen)?;

@@ -56,6 +56,10 @@ impl Names {
         }
         if let Some(mode) = changes.mode {
             self.set_mode(caller, node, &fd, Mode::from_raw_mode(mode))?;
+            // A path through leased names does not ask whether this directory may still be searched.
+            if node.is_dir() && mode & libc::S_IXUSR == 0 {
+                self.leases.outwait_all();
+            }
         }
         if let Some(times) = &changes.times {
             let set = || fs::utimensat(fs::CWD, fd_path(&fd), times, AtFlags::empty());
@@ -64,11 +68,11 @@ impl Names {
                 set()?;
             } else {
                 // A later merge would set the time again.
-                self.waits.merge(caller, &self.fresh_view(node, &fd)?.listing, false)?;
+                self.waits.merge(caller, &self.quick_view(node, &fd)?.listing, false)?;
                 self.as_caller(caller, set)?;
             }
         }
-        self.fresh_view(node, &fd)
+        self.quick_view(node, &fd)
     }
 
     /// A rank that writes to a file whose mode forbids it lifts the mode for a moment, and may put back
@@ -80,7 +84,7 @@ impl Names {
             self.chmod(caller, fd, mode)?;
             // A mode that seems to be there already may be a lifted one.
             if ((before & mode).contains(owners) && before != mode)
-                || !self.waits.merge(caller, &self.fresh_view(node, fd)?.listing, false)?
+                || !self.waits.merge(caller, &self.quick_view(node, fd)?.listing, false)?
                 // The backing may have cleared the other bits by itself.
                 || (mode_of(&stat_at(fd, "")?) ^ mode).bits() & 0o777 == 0
             {

@@ -18,11 +18,12 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, fd_path};
-use plaitfs_engine::format::listing::Listing;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
 use super::identity::{Devices, Identity, Seen};
+use super::leases::Bustle;
+use super::views::Settled;
 
 pub const ROOT: u64 = 1;
 
@@ -67,12 +68,13 @@ pub struct Node {
     files: Mutex<Vec<Weak<File>>>,
     /// The mode that the kernel was last told.
     pub(super) mode: AtomicU32,
-    /// The last listing of the file's state, with the inode number and link count that went with it.
-    pub(super) listing: Mutex<Option<((u64, u32), Listing)>>,
+    /// The last listing of the file's state.
+    pub(super) listing: Mutex<Option<Arc<Settled>>>,
     /// The link count and change time with which the file was proved to have no state.
     pub(super) unpinned: Mutex<Option<(u32, i64, u32)>>,
     /// When a directory that was not found may be searched for again. Held during a search.
     pub(super) next_search: Mutex<Option<Instant>>,
+    pub(super) bustle: Bustle,
     pub slots: Slots,
 }
 
@@ -310,12 +312,18 @@ impl Node {
             listing: Mutex::default(),
             unpinned: Mutex::default(),
             next_search: Mutex::default(),
+            bustle: Mutex::default(),
             slots: Slots::default(),
         }
     }
 
     pub(super) fn is(&self, found: &Identity) -> bool {
         self.identity.agrees_with(found) && !self.is_retired()
+    }
+
+    /// Whether the kernel's id for it is also the inode number to show.
+    pub fn shows_its_id(&self) -> bool {
+        self.id == self.identity.number
     }
 
     pub(super) fn is_retired(&self) -> bool {

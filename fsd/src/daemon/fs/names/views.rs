@@ -26,6 +26,15 @@ pub struct View {
     pub listing: Listing,
 }
 
+/// A listing that has a finished head.
+pub struct Settled {
+    /// The inode number and link count that went with it.
+    links: (u64, u32),
+    /// From the top of the backing.
+    head: String,
+    listing: Listing,
+}
+
 impl View {
     pub(super) fn through(self, mirror: u64) -> Self {
         Self { mirror: Some(mirror), ..self }
@@ -65,6 +74,24 @@ impl Names {
         self.view(node, stat?, true)
     }
 
+    /// The same, but it may leave out the state of a file at rest.
+    pub fn quick_view(&self, node: &Arc<Node>, file: impl AsFd) -> Result<View> {
+        self.view_at_rest(node, &file).map_or_else(|| self.fresh_view(node, file), Ok)
+    }
+
+    /// Of an open file whose only link is its name, which shows more cheaply than a listing that it has no pin.
+    pub fn view_at_rest(&self, node: &Arc<Node>, file: impl AsFd) -> Option<View> {
+        let is_sole = |stat: &Statx| stat.stx_nlink == 1 && stat.stx_ino == node.inode;
+        if self.backing.hides_open_files() || node.is_dir() {
+            return None;
+        }
+        // The descriptor keeps the number from going to another file.
+        let (held, (parent, name)) = (stat_at(file, "").ok().filter(is_sole)?, node.place());
+        let named = stat_at(self.nodes.dir_in_place(parent).ok()?, name).ok().filter(is_sole)?;
+        let device = |stat: &Statx| (stat.stx_dev_major, stat.stx_dev_minor);
+        (device(&named) == device(&held)).then(|| self.view(node, named, false).ok())?
+    }
+
     /// Once an NFS client knows that an open file has no name, it may refuse `statx`, though not `fstat` or a read.
     fn stat_removed(&self, file: impl AsFd) -> Option<Statx> {
         // On an uncached descriptor, this asks the server.
@@ -86,13 +113,9 @@ impl Names {
     /// listing stands. Looking one name up is several times quicker than listing, where it proves anything.
     fn listing(&self, node: &Node, stat: &Statx, thorough: bool) -> Result<Listing> {
         let links = (stat.stx_ino, stat.stx_nlink);
-        let stands = |(before, listing): &((u64, u32), Listing)| {
-            let head = listing.head().filter(|head| head.is_finished() && *before == links);
-            head.is_some_and(|head| self.surely_exists(&Name::item(listing.key, Item::Head(head))))
-        };
         let last = node.listing.lock().clone();
-        if let Some((_, listing)) = last.filter(stands) {
-            return Ok(listing);
+        if let Some(last) = last.filter(|it| it.links == links && self.surely_exists(&it.head)) {
+            return Ok(last.listing.clone());
         }
         // Before contents are read or changed, a second link must once be proved to be no pin.
         let linked = Some((stat.stx_nlink, stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec));
@@ -106,15 +129,19 @@ impl Names {
         // A link that came or went between the two readings would be missed for good.
         let settled = listing.links_to(stat.stx_ino) == u32::from(listing.is_active())
             && listing.is_active() == (stat.stx_nlink > 1);
-        *node.listing.lock() = settled.then(|| (links, listing.clone()));
+        let head = listing.head().filter(|head| settled && head.is_finished());
+        *node.listing.lock() = head.map(|head| {
+            let head = Name::item(listing.key, Item::Head(head)).to_string();
+            Arc::new(Settled { links, head, listing: listing.clone() })
+        });
         Ok(listing)
     }
 
-    fn surely_exists(&self, name: &Name) -> bool {
+    fn surely_exists(&self, path: &str) -> bool {
         let backing = &self.backing;
         !backing.caches_names()
             && !backing.has_stale_attributes()
-            && fs::statat(backing.root(), name.to_string(), AtFlags::SYMLINK_NOFOLLOW).is_ok()
+            && fs::statat(backing.root(), path, AtFlags::SYMLINK_NOFOLLOW).is_ok()
     }
 
     pub fn stat(&self, id: u64) -> Result<View> {
@@ -124,6 +151,9 @@ impl Names {
         let node = self.nodes.get(id)?;
         if node.is_dir() {
             return self.view(&node, stat_at(self.nodes.dir(id)?, "")?, false);
+        }
+        if let Some(view) = node.any_file().and_then(|file| self.view_at_rest(&node, file)) {
+            return Ok(view);
         }
         let (parent, name) = node.place();
         let dir = self.nodes.dir_in_place(parent).ok();

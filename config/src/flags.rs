@@ -38,6 +38,9 @@ pub struct Flags {
     /// Let other users use the mount
     #[arg(long)]
     pub allow_other: bool,
+    /// Grant locks even if the backing keeps them from other nodes
+    #[arg(long)]
+    pub local_locks: bool,
     /// Leave a profile in the backing at unmount
     #[arg(long)]
     pub profile: bool,

@@ -54,6 +54,13 @@ pub(crate) const KEYS: &[Key] = &[
         get: |c| Some(c.allow_other.into()),
     },
     Key {
+        name: "local_locks",
+        flag: ("--local-locks", |f| Value::of(&f.local_locks.then_some("true"))),
+        is_path: false,
+        set: |c, v| v.switch().map(|on| c.local_locks = on),
+        get: |c| Some(c.local_locks.into()),
+    },
+    Key {
         name: "log_level",
         flag: ("--log-level", |f| Value::of(&f.log_level)),
         is_path: false,

@@ -41,6 +41,8 @@ pub struct Config {
     pub mountpoint: Option<PathBuf>,
     /// Whether other users may use the mount.
     pub allow_other: bool,
+    /// Whether to grant locks that other nodes may not see.
+    pub local_locks: bool,
     /// One of `error`, `warn`, `info`, `debug` and `trace`.
     pub log_level: String,
     /// Whether to leave a profile in the backing at unmount.
@@ -100,6 +102,7 @@ impl Default for Config {
             backing: None,
             mountpoint: None,
             allow_other: false,
+            local_locks: false,
             log_level: "info".into(),
             profile: false,
             journal: Journal { dir: None, max_size: 1 << 30 },

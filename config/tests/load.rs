@@ -83,9 +83,9 @@ fn flags_override_variables_which_override_the_file() {
 fn every_flag_reaches_its_key() {
     let arguments = "--journal-dir /j --journal-max-size 8M --rail a --rail b,c --provider tcp \
         --interval 5ms --stripe-size 4k --aggregators 64 --deadline 1min --allow-other --log-level WARN \
-        --profile --metrics 9477 --ports 7000:7099";
+        --local-locks --profile --metrics 9477 --ports 7000:7099";
     let config = Machine::new().load(&[], &arguments.split(' ').collect::<Vec<_>>()).unwrap();
-    let expected = "allow_other = true\nlog_level = 'warn'\nprofile = true
+    let expected = "allow_other = true\nlocal_locks = true\nlog_level = 'warn'\nprofile = true
         metrics = { listen = '127.0.0.1:9477' }
         journal = { dir = '/j', max_size = '8MiB' }
         merge = { interval = '5ms', stripe_size = '4KiB', aggregators = 64, deadline = '1m' }

@@ -53,10 +53,22 @@ impl View {
     /// Puts a rank that is not running behind a view of its own.
     #[track_caller]
     pub fn of(cluster: &mut Cluster, rank: usize) -> View {
+        Self::with(cluster, rank, None)
+    }
+
+    /// The same, with a library from the cluster's root that changes what the view's calls do.
+    #[track_caller]
+    pub fn preloaded(cluster: &mut Cluster, rank: usize, library: &str) -> View {
+        Self::with(cluster, rank, Some(cluster.root().join(library)))
+    }
+
+    #[track_caller]
+    fn with(cluster: &mut Cluster, rank: usize, library: Option<PathBuf>) -> View {
         let path = cluster.root().join(format!("view{rank}"));
         fs::create_dir(&path).unwrap();
         let backing = std::mem::replace(&mut cluster.ranks[rank].backing, path.clone());
         let mut bindfs = cluster.command("bindfs");
+        bindfs.envs(library.map(|library| ("LD_PRELOAD", library)));
         bindfs.args(["-f", "-o", "attr_timeout=0,entry_timeout=0,negative_timeout=0"]);
         bindfs.args((!rustix::process::geteuid().is_root()).then_some("--no-allow-other"));
         let client = bindfs.arg(&backing).arg(&path).stdin(Stdio::null()).spawn();

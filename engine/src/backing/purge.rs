@@ -64,7 +64,10 @@ impl Backing {
             let made = match name {
                 DESCRIPTION => {
                     let known = self.description.get().map(|(_, text)| text.clone());
-                    self.place(name, &known.unwrap_or_else(|| Description::fresh(true)))?
+                    self.place(
+                        name,
+                        &known.unwrap_or_else(|| Description::fresh(true, None).text()),
+                    )?
                 }
                 KEY => self.place(name, &self.key.get().copied().unwrap_or_else(random_bytes))?,
                 // A full backing must still mount. Whatever needs the directory will say so.

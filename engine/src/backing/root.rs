@@ -13,6 +13,8 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::dirents::{names_in, open_dir, unless_absent};
+use super::fitness;
+use super::home::Home;
 use super::nesting::{refuse_inside_busy, refuse_inside_state};
 use crate::format::VERSION;
 use crate::format::envelope::too_new;
@@ -22,25 +24,31 @@ use crate::{BackingId, Context, Error, Result};
 pub(super) const DESCRIPTION: &str = "backing.json";
 pub(super) const KEY: &str = "key";
 const NFS_MAGIC: u64 = 0x6969;
-pub(super) const FUSE_MAGIC: u64 = 0x6573_5546;
+const FUSE_MAGIC: u64 = 0x6573_5546;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Description {
-    version: u16,
+    pub version: u16,
     /// What a release must understand to use this backing. Version 1 defines none.
-    features: u64,
-    id: BackingId,
+    pub features: u64,
+    pub id: BackingId,
     /// The backing had another id until a purge took its description.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    rebuilt: bool,
+    pub rebuilt: bool,
+    /// Release 1 writes none, and ignores it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<Home>,
 }
 
 impl Description {
-    /// The text of one with a new id.
-    pub(super) fn fresh(rebuilt: bool) -> Vec<u8> {
+    /// One with a new id.
+    pub fn fresh(rebuilt: bool, home: Option<Home>) -> Self {
         let id = BackingId(u128::from_le_bytes(random_bytes()));
-        serde_json::to_vec(&Self { version: VERSION, features: 0, id, rebuilt })
-            .expect("plain fields can be encoded")
+        Self { version: VERSION, features: 0, id, rebuilt, home }
+    }
+
+    pub fn text(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("plain fields can be encoded")
     }
 }
 
@@ -125,7 +133,7 @@ impl Backing {
     }
 
     /// None if the file has been purged.
-    fn read_top(&self, name: &'static str) -> Result<Option<Vec<u8>>> {
+    pub(super) fn read_top(&self, name: &'static str) -> Result<Option<Vec<u8>>> {
         let read = || {
             let (file, mut bytes) =
                 (openat(&self.state, name, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
@@ -216,6 +224,7 @@ fn set_up(backing: &Path) -> Result<()> {
     let placed = (|| {
         refuse_inside_busy(backing)?;
         prepare(&root, &prepared).context(doing)?;
+        fitness::check(backing, &backing.join(&prepared).join("check"))?;
         match mkdirat(&root, STATE_DIR, Mode::RWXU) {
             Err(Errno::EXIST) => {}
             claimed => claimed.context(doing)?,
@@ -237,7 +246,7 @@ fn prepare(root: &OwnedFd, name: &str) -> Result<()> {
     mkdirat(root, name, Mode::RWXU)?;
     let state = open_dir(root, name)?;
     DIRS.iter().try_for_each(|dir| mkdirat(&state, *dir, Mode::RWXU))?;
-    write_new(&state, DESCRIPTION, &Description::fresh(false))?;
+    write_new(&state, DESCRIPTION, &Description::fresh(false, Some(Home::of(&state)?)).text())?;
     write_new(&state, KEY, &random_bytes::<32>())?;
     Ok(fsync(state)?)
 }

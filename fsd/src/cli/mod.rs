@@ -138,6 +138,10 @@ pub enum Command {
         /// Should its journal turn up, the records go to lost+found
         #[arg(long, value_name = "RANK")]
         forget: Vec<String>,
+        /// Free two inodes for each file at or below this path, from the top of the backing, by forgetting
+        /// who wrote it. `.` is all. Files that are in use, or have a shared pointer, are passed over
+        #[arg(long, value_name = "PATH")]
+        drop_history: Vec<PathBuf>,
         #[command(flatten)]
         flags: Flags,
     },
@@ -198,7 +202,8 @@ pub struct Wait {
 
 /// Commands that mount nothing accept these flags, so that one set of options serves every command.
 fn hide_if_for_mounts(arg: Arg) -> Arg {
-    let for_mounts = matches!(arg.get_long(), Some("allow-other" | "profile" | "metrics"));
+    let for_mounts =
+        matches!(arg.get_long(), Some("allow-other" | "local-locks" | "profile" | "metrics"));
     arg.hide(for_mounts)
 }
 

@@ -1,11 +1,12 @@
 //! `plait gc`: a rank with no mount, which clears up after dead ones.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 
 use plaitfs::cli::{invalid, print, warn};
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
-use plaitfs_engine::backing::{Backing, Op};
+use plaitfs_engine::backing::{Backing, Dropped, Op};
 use plaitfs_engine::format::layout::{
     FILES, Name, POINTERS, READERS, SPILLS, STAGE, TEMP, is_leftover,
 };
@@ -49,8 +50,14 @@ fn chosen(ranks: &[RankEntry], forget: &[String]) -> Result<HashSet<RankId>> {
     Ok(chosen)
 }
 
-pub async fn collect(config: &Config, forget: &[String]) -> Result<()> {
+pub async fn collect(config: &Config, forget: &[String], drop_history: &[PathBuf]) -> Result<()> {
     let backing = open(config)?;
+    if !drop_history.is_empty() {
+        let Dropped { dropped, kept } = backing.drop_histories(drop_history)?;
+        print(format_args!(
+            "dropped {dropped} histories, and kept {kept} of files that are in use or have a pointer\n"
+        ))?;
+    }
     // Listed before the cards, which a rank writes first, so that a rank that is starting is not missed.
     let mut leftovers = Vec::new();
     for dir in [STAGE, TEMP].map(Name::top) {

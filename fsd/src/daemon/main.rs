@@ -64,8 +64,8 @@ fn run(Cli { handshake, command }: Cli) -> Result<()> {
                 }
                 outcome
             }
-            Command::Gc { backing, forget, flags } => {
-                gc::collect(&unmounted_config(backing, flags)?, &forget).await
+            Command::Gc { backing, forget, drop_history, flags } => {
+                gc::collect(&unmounted_config(backing, flags)?, &forget, &drop_history).await
             }
             Command::Doctor { mount } => doctor::report(&mount),
             _ => Err(invalid("plaitd is started by plait, and is not for running by hand")),

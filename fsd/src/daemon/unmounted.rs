@@ -7,7 +7,7 @@ use plaitfs::cli;
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
 use plaitfs_engine::Result;
-use plaitfs_engine::backing::Backing;
+use plaitfs_engine::backing::{Backing, Standing};
 
 use crate::process;
 use crate::rank::{Rank, Setup};
@@ -16,7 +16,19 @@ use crate::rank::{Rank, Setup};
 pub fn open(config: &Config) -> Result<Backing> {
     let backing = Backing::open(config.backing.as_deref().unwrap_or(Path::new("")))?;
     backing.mend()?.iter().for_each(cli::warn);
-    Ok(backing)
+    at_home(backing)
+}
+
+/// Checks the filesystem of a backing that has never had that done.
+pub fn at_home(backing: Backing) -> Result<Backing> {
+    if backing.standing()? != Standing::Unchecked {
+        return Ok(backing);
+    }
+    match backing.check_filesystem().and_then(|()| backing.make_home()) {
+        // A full backing must still mount, to be emptied.
+        Err(error) if error.is_no_space() => Ok(backing),
+        checked => checked.and_then(|()| Backing::open(backing.path())),
+    }
 }
 
 /// The ranks that have cards. Fails without the backing's clock, since another could make live ones silent.

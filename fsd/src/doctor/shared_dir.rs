@@ -3,12 +3,11 @@
 //! They run on one node, so they cannot prove that a filesystem keeps its rules between nodes.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Barrier;
 
 use plaitfs_config::Config;
-use plaitfs_engine::backing::{Backing, random_bytes};
+use plaitfs_engine::backing::{Backing, check_links, check_renames, random_bytes};
 use plaitfs_engine::format::layout::STATE_DIR;
 use plaitfs_engine::{Context, Result};
 use rustix::fs::{FlockOperation, fcntl_lock, flock};
@@ -16,17 +15,13 @@ use rustix::io::Errno;
 
 use super::Finding;
 use crate::cli::invalid;
-use crate::locate::{self, Filesystem};
+use crate::locate::{self, Filesystem, LockKind, Reach};
 use crate::places::resolve;
 use crate::survey::{self, Health};
 
 const BACKING: &str = "backing";
 const RACERS: usize = 4;
 const RACES: usize = 8;
-/// The options of NFS and Lustre under which a lock succeeds, and means nothing to other nodes.
-const LOCAL_LOCKS: [&str; 5] =
-    ["nolock", "local_lock=all", "local_lock=flock", "local_lock=posix", "localflock"];
-const NODE_LOCAL: [&str; 6] = ["btrfs", "ext4", "overlay", "tmpfs", "xfs", "zfs"];
 
 pub fn backing(config: &Config) -> Vec<Finding> {
     let Some(path) = &config.backing else { return Vec::new() };
@@ -52,7 +47,7 @@ fn examine(path: &Path) -> Result<Vec<Finding>> {
     fs::create_dir(&scratch).context(|| format!("cannot write in {path:?}"))?;
 
     let Filesystem { kind, .. } = &filesystem;
-    let local = NODE_LOCAL.contains(&kind.as_str());
+    let local = filesystem.is_node_local();
     let reach = if local { ", so only ranks on this node can share it" } else { "" };
     let required = |outcome: Result<()>, sound| match outcome {
         Ok(()) => Finding::ok(BACKING, sound),
@@ -61,7 +56,7 @@ fn examine(path: &Path) -> Result<Vec<Finding>> {
     let mut findings = vec![
         Finding::ok(BACKING, format!("{path:?} is on {kind}{reach}")),
         required(renames(&scratch).context(|| "renames are not sound"), "renames are atomic"),
-        required(links(&scratch).context(|| "hard links do not work"), "hard links work"),
+        required(check_links(&scratch).context(|| "hard links do not work"), "hard links work"),
         locks(&scratch, &filesystem),
     ];
     fs::remove_dir_all(&scratch).context(|| format!("cannot remove {scratch:?}"))?;
@@ -101,29 +96,7 @@ fn renames(dir: &Path) -> Result<()> {
             return Err(invalid(format!("{winners} of {RACERS} renames of one file succeeded")));
         }
     }
-    // Ranks that create one file's state each rename a directory into the same place.
-    for name in ["first/entry", "second/entry"] {
-        fs::create_dir_all(dir.join(name))?;
-    }
-    if fs::rename(dir.join("second"), dir.join("first")).is_ok() {
-        return Err(invalid("a directory replaced one that was not empty"));
-    }
-    File::open(dir)?.sync_all().context(|| "cannot sync a directory")
-}
-
-fn links(dir: &Path) -> Result<()> {
-    let (file, pin) = (dir.join("file"), dir.join("state/pin"));
-    fs::create_dir(dir.join("state"))?;
-    fs::write(&file, "")?;
-    fs::hard_link(&file, &pin)?;
-    if fs::metadata(&file)?.ino() != fs::metadata(&pin)?.ino() {
-        return Err(invalid("two links to one file have different inode numbers"));
-    }
-    // As on some overlays. A mount takes such a file for another filesystem's, which it cannot link.
-    if fs::metadata(&file)?.dev() != fs::metadata(dir)?.dev() {
-        return Err(invalid("a file has another device number than its directory"));
-    }
-    Ok(())
+    check_renames(dir)
 }
 
 /// The merge takes no locks. Programs that take them on a mount get the backing's.
@@ -138,14 +111,20 @@ fn locks(dir: &Path, filesystem: &Filesystem) -> Finding {
         fcntl_lock(File::create(dir.join("range"))?, exclusive).context(|| "fcntl locks fail")
     };
     let fix = "appends need no locks; if your programs do, have the filesystem mounted with them \
-        (NFS: `local_lock=none`, Lustre: `flock`)";
-    let local = filesystem.options.split(',').find(|option| LOCAL_LOCKS.contains(option));
-    match (exclude(), local) {
+        (NFS: `local_lock=none`, Lustre: `flock`, BeeGFS: `tuneUseGlobalFileLocks = true`)";
+    match (exclude(), [LockKind::Flock, LockKind::Fcntl].map(|kind| filesystem.reach(kind))) {
         (Err(error), _) => Finding::warn(BACKING, error, fix),
-        (Ok(()), Some(option)) => {
-            Finding::warn(BACKING, format!("with `{option}`, locks hold on one node only"), fix)
+        (_, [Reach::OneNode(setting), _] | [_, Reach::OneNode(setting)]) => {
+            Finding::warn(BACKING, format!("with `{setting}`, locks hold on one node only"), fix)
         }
-        (Ok(()), None) => Finding::ok(BACKING, "flock and fcntl locks work"),
+        (_, [Reach::EveryRank, Reach::EveryRank]) => {
+            Finding::ok(BACKING, "flock and fcntl locks work, for every rank")
+        }
+        _ => {
+            let kind = &filesystem.kind;
+            let doubt = format!("locks work here, but on {kind} they may hold on one node only");
+            Finding::warn(BACKING, doubt, "if your programs need them, try `flock -n` on two nodes")
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Real mounts under what clusters do to them: kills, suspensions, dead rails, wrong clocks, full disks.
 
 mod backing;
+mod backings;
 mod blips;
 mod bypass;
 mod clocks;

@@ -16,7 +16,7 @@ mod waits;
 use std::sync::Arc;
 
 use plaitfs::locate::MountInfo;
-use plaitfs_config::FileRules;
+use plaitfs_config::Config;
 use plaitfs_engine::backing::Backing;
 use plaitfs_engine::journal::Journal;
 use plaitfs_engine::{RankId, Result};
@@ -52,15 +52,17 @@ impl Fs {
         backing: Arc<Backing>,
         journal: Arc<Journal>,
         engine: Engine,
-        rules: FileRules,
+        config: &Config,
         info: MountInfo,
         site_wide: bool,
     ) -> Result<Self> {
         let waits = Arc::new(Waits::new(engine));
         let names = Arc::new(Names::new(backing, waits.clone(), rank, info, site_wide)?);
         let appends = Arc::new(Appends::new(names.clone(), waits.clone(), journal)?);
+        let (rules, local_locks) = (config.files.clone(), config.local_locks);
         let files = Arc::new(Files::new(names.clone(), appends.clone(), waits.clone(), rules));
-        let locks = Locks::new(names.clone(), files.clone(), appends.clone(), waits.clone())?;
+        let locks =
+            Locks::new(names.clone(), files.clone(), appends.clone(), waits.clone(), local_locks)?;
         let sharing = Sharing::new(names.clone(), files.clone(), appends.clone(), waits.clone());
         Ok(Self { waits, names, appends, files, locks, sharing })
     }

@@ -24,7 +24,7 @@ fn with_rank(test: impl FnOnce(&Fs, &dyn Fn(&str) -> String) + Send + 'static) {
         let engine = Engine::start(me, &config, &journal, &backing, None);
         engine.command(Command::Start { dead: Vec::new() }).await.unwrap();
         let info = MountInfo::default();
-        let fs = Fs::new(me, backing, journal, engine, config.files, info, false).unwrap();
+        let fs = Fs::new(me, backing, journal, engine, &config, info, false).unwrap();
         let stored = move |name: &str| std::fs::read_to_string(dir.path().join(name)).unwrap();
         tokio::task::spawn_blocking(move || test(&fs, &stored)).await.unwrap();
     });

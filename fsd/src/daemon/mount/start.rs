@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use super::{Manner, Mounted, RECOVERY_WAIT, Running, within};
 use crate::fs::Fs;
 use crate::rank::{News, Rank, Setup, apart};
-use crate::{control, fuse, metrics, orphans, process};
+use crate::{control, fuse, metrics, orphans, process, unmounted};
 
 const RECOVERY_PAUSE: Duration = Duration::from_secs(2);
 
@@ -80,6 +80,7 @@ pub(super) async fn start(
     check_mountpoint(mountpoint)?;
     let backing = Backing::create(&places.backing)?;
     let purge = backing.mend()?.inspect(|purge| cli::warn(purge));
+    let backing = unmounted::at_home(backing)?;
     let journal_dir = places.journal_dir(&backing)?;
     wait_for_recovery(&journal_dir).await;
     let metrics = metrics::bind(&config).await?;
@@ -144,7 +145,7 @@ pub(super) async fn start(
             rank.backing.clone(),
             rank.journal.clone(),
             rank.engine.clone(),
-            config.files.clone(),
+            &config,
             info,
             site_wide,
         )?);

@@ -28,7 +28,7 @@ const SAMPLE: usize = 64;
 pub struct Warnings(Mutex<VecDeque<(u64, String)>>);
 
 impl Warnings {
-    fn add(&self, message: String) {
+    pub fn add(&self, message: String) {
         let mut all = self.0.lock();
         let (number, count) = (all.back().map_or(0, |(last, _)| last + 1), all.len());
         all.retain(|(_, other)| *other != message);

@@ -6,6 +6,7 @@
 mod beacons;
 mod closing;
 mod kept;
+mod scope;
 mod wal;
 
 use std::collections::HashMap;
@@ -23,6 +24,7 @@ use rustix::io::Errno;
 use self::beacons::Beacons;
 use self::closing::Closing;
 use self::kept::Kept;
+use self::scope::Scope;
 use crate::fs::Caller;
 use crate::fs::appends::Appends;
 use crate::fs::files::{Files, Handle};
@@ -72,6 +74,7 @@ pub struct Locks {
     kept: Arc<Kept>,
     closing: Arc<Closing>,
     beacons: Beacons,
+    scope: Scope,
     waiters: AtomicUsize,
 }
 
@@ -121,12 +124,13 @@ impl Locks {
         files: Arc<Files>,
         appends: Arc<Appends>,
         waits: Arc<Waits>,
+        local_locks: bool,
     ) -> Result<Self> {
         let kept = Kept::tended(waits.engine().clone())?;
         let (closing, beacons) =
             (Closing::tended(waits.engine().clone())?, Beacons::new(names.clone()));
-        let waiters = AtomicUsize::new(0);
-        Ok(Self { names, files, appends, waits, kept, closing, beacons, waiters })
+        let (scope, waiters) = (Scope::new(names.backing(), local_locks)?, AtomicUsize::new(0));
+        Ok(Self { names, files, appends, waits, kept, closing, beacons, scope, waiters })
     }
 
     /// Closing any descriptor of a file releases the process's `fcntl` locks on it. The handle's own locks
@@ -167,6 +171,7 @@ impl Locks {
     /// Gives the kind and range of a lock that stands in the way, or else `F_UNLCK`.
     pub fn test_lock(&self, caller: &Caller, handle: u64, lock: Lock) -> Result<(i32, Range)> {
         let (handle, range) = (self.files.handle(handle)?, lock.range.ok_or(Errno::INVAL)?);
+        self.ensure_reach(&handle.node, lock)?;
         let file = self.lock_file(&handle, lock)?;
         if self.opens_wal(&handle.node, lock) {
             self.ensure_unclaimed(&handle.node, &file)?;
@@ -216,6 +221,7 @@ impl Locks {
         } else if unlocks {
             return Ok(());
         }
+        self.ensure_reach(node, lock)?;
         self.kept.ensure_room()?;
         let opened = self.lock_file(&handle, lock)?;
         // The closes of a caller that has died meanwhile would not have found this.

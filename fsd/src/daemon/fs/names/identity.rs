@@ -1,18 +1,15 @@
 //! Tells a file from every other, even from an earlier one that had its inode number.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use parking_lot::Mutex;
+use plaitfs_engine::backing::{handle_crc, has_lasting_handles, time_of_birth};
 use plaitfs_engine::format::frame::Birth;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags};
 use rustix::io::{Errno, Result};
 
 use super::nodes::{ROOT, kind, stat_at};
-
-/// One file may have several handles on FUSE, whose clients make them up, and on BeeGFS, which puts the
-/// directory in them.
-const CHANGING_HANDLES: [u64; 2] = [0x6573_5546, 0x1983_0326];
 
 /// How often a name is opened while what it leads to keeps vanishing.
 pub const MAX_LOOKS: u32 = 8;
@@ -75,7 +72,7 @@ impl Devices {
                 return Ok((at as u64, known[at].lasting_handles));
             }
             drop(known);
-            let lasting_handles = !CHANGING_HANDLES.contains(&(fs::fstatfs(fd)?.f_type as u64));
+            let lasting_handles = has_lasting_handles(fd)?;
             self.known.lock().push(Device { number, lasting_handles });
         }
     }
@@ -92,13 +89,9 @@ impl Devices {
     /// A handle is better than a time of birth, which all the files made in one tick share.
     pub fn identify(&self, fd: impl AsFd, stat: &Statx) -> Result<Identity> {
         let (device, lasting_handles) = self.device(fd.as_fd(), stat)?;
-        let born = stat.stx_btime;
         let birth = match if lasting_handles { handle_crc(fd.as_fd())? } else { None } {
             Some(crc) => Birth::Handle(crc),
-            None if stat.stx_mask & StatxFlags::BTIME.bits() == 0 || born.tv_sec == 0 => {
-                Birth::Unknown
-            }
-            None => Birth::Time(born.tv_sec.wrapping_mul(1_000_000_000) ^ i64::from(born.tv_nsec)),
+            None => time_of_birth(stat).map_or(Birth::Unknown, Birth::Time),
         };
         let number = match device {
             0 => self.number_for(stat.stx_ino),
@@ -142,26 +135,5 @@ impl Devices {
             stat_at(&dir, name)?;
         }
         Err(Errno::STALE)
-    }
-}
-
-/// A file handle holds the inode's generation. Making one takes no privilege.
-/// None if the filesystem has none, or a sandbox forbids the call.
-fn handle_crc(fd: BorrowedFd<'_>) -> Result<Option<u32>> {
-    /// `struct file_handle`: the length, the type, and room for the longest.
-    #[repr(C)]
-    struct Handle(u32, i32, [u8; 128]);
-    let (mut handle, mut mount) = (Handle(128, 0, [0; 128]), 0 as libc::c_int);
-    let (call, fd, path) = (libc::SYS_name_to_handle_at, fd.as_raw_fd(), c"".as_ptr());
-    // SAFETY: the path is a C string, and `handle` has the room that it states.
-    let status = unsafe {
-        libc::syscall(call, fd, path, &raw mut handle, &raw mut mount, libc::AT_EMPTY_PATH)
-    };
-    if status == 0 {
-        return Ok(Some(crc32fast::hash(&handle.2[..handle.0 as usize])));
-    }
-    match Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO) {
-        Errno::OPNOTSUPP | Errno::OVERFLOW | Errno::NOSYS | Errno::PERM => Ok(None),
-        errno => Err(errno),
     }
 }

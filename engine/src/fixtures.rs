@@ -10,6 +10,7 @@ use crate::format::Writer;
 use crate::format::envelope::Enveloped;
 use crate::format::frame::*;
 use crate::format::index::{Author, BatchBuilder, Entry, Origin};
+use crate::format::label::Label;
 use crate::format::listing::{Head, Item, Phase};
 use crate::journal::{Geometry, HeapStorage, Host, Journal, Memory, RecordInfo};
 use crate::wire::Message;
@@ -226,4 +227,10 @@ fn a_frame_of_unstaged_bytes_decodes_and_has_the_bit_that_release_1_refuses() {
 fn a_version_1_message_is_not_taken_for_one_of_this_version() {
     // The sample is a list, which starts with its length.
     assert!(postcard::from_bytes::<Message>(&sample("messages")[1..]).is_err());
+}
+
+#[test]
+fn a_version_1_label_decodes() {
+    let label = Label { path: b"dir/queue".to_vec(), len: 6, modified: 1_700_000_000, crc: 7 };
+    assert_eq!(Label::decode(&sample("label")), Ok(label));
 }

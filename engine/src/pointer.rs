@@ -10,7 +10,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::format::envelope::Enveloped;
 use crate::format::frame::Birth;
+use crate::format::label::Label;
 use crate::format::layout::{Name, is_leftover};
 use crate::format::listing::Listing;
 use crate::format::position::Position;
@@ -150,6 +152,17 @@ impl Pointer {
             Ok(!stays)
         };
         Ok(self.update(driver, choose).await?.1.host)
+    }
+
+    /// Stores a label, and says whether there was a pointer for it. It fails if that moves meanwhile.
+    pub async fn label(&self, driver: &impl Driver, label: &Label) -> Result<bool> {
+        let Some(position) = self.read(driver).await? else { return Ok(false) };
+        let (name, bytes) = (self.dir().join(position), label.encode());
+        let stored = Op::Read { name: name.clone(), offset: 0, len: bytes.len() };
+        if driver.perform(stored).await?.bytes() != bytes {
+            driver.perform(Op::write(name, 0, bytes)).await?;
+        }
+        Ok(true)
     }
 
     /// Removes the pointer of a file that is gone, unless it is a later file's by now.

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::root::{DESCRIPTION, Description, write_new};
 use super::{Backing, fitness, random_bytes, time_of_birth};
-use crate::format::layout::{Name, STATE_DIR};
-use crate::{Context, RankId, Result};
+use crate::format::layout::{COPIED, Name, STATE_DIR};
+use crate::{BackingId, Context, RankId, Result};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Home {
-    pub inode: u64,
+    inode: u64,
     /// Some clients are not told.
     born: Option<i64>,
 }
@@ -58,8 +58,23 @@ impl Backing {
         self.redescribe(|description| Description { home: Some(home), ..description })
     }
 
+    /// The same for a copy, which also gets an id of its own, so that it takes none of the original's journals.
+    pub fn part_from_original(&self, id: BackingId) -> Result<()> {
+        let home = Some(Home::of(&self.state)?);
+        self.redescribe(|description| Description { id, rebuilt: false, home, ..description })
+    }
+
+    /// Where a copy keeps the original's state, until that has been filed under the new inode numbers.
+    pub fn copied_dir(&self) -> Result<Name> {
+        Ok(Name::root().join(format_args!(
+            "{COPIED}{}.{}",
+            self.id(),
+            Home::of(&self.state)?.inode
+        )))
+    }
+
     /// Does nothing if another rank has done so since this one opened the backing.
-    pub(super) fn redescribe(&self, change: impl FnOnce(Description) -> Description) -> Result<()> {
+    fn redescribe(&self, change: impl FnOnce(Description) -> Description) -> Result<()> {
         let Some((before, _)) = self.description.get() else { return Ok(()) };
         let temp = format!(".{DESCRIPTION}.{:x}", u64::from_le_bytes(random_bytes()));
         let placed = write_new(&self.state, &temp, &change(*before).text()).and_then(|()| {

@@ -17,6 +17,8 @@ pub const READERS: &str = "readers";
 pub const SPILLS: &str = "spills";
 pub const STAGE: &str = "stage";
 pub const TEMP: &str = "tmp";
+/// The start of the name of a directory that has state from before a backing was copied.
+pub const COPIED: &str = "copied.";
 
 /// The directories in `.plait/`. Those that a mount needs come first, in case there is no room for all.
 pub const DIRS: [&str; 8] = [TEMP, PEERS, STAGE, FILES, LOST, POINTERS, READERS, SPILLS];

@@ -7,6 +7,7 @@ pub mod envelope;
 pub(crate) mod fields;
 pub mod frame;
 pub mod index;
+pub mod label;
 pub mod layout;
 pub mod listing;
 pub mod position;

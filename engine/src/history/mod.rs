@@ -2,9 +2,11 @@
 //!
 //! Later entries void parts of earlier ones, so an index is read twice. A survey notes the edits and
 //! some seek points; a walk then visits what is left of the records, in file order. Neither needs a
-//! daemon, or changes anything in the backing.
+//! daemon, or changes anything in the backing. Only [`adopt`] does.
 
+mod adoption;
 mod contents;
+mod copies;
 mod edits;
 mod entries;
 mod fuzz;
@@ -20,7 +22,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+pub use adoption::{Adoption, adopt};
 pub use contents::Contents;
+pub use copies::is_copy;
 #[doc(hidden)]
 pub use fuzz::fuzz_index;
 use survey::Survey;
@@ -178,9 +182,10 @@ fn look(
     let mut view = View::take(backing, path)?;
     let survey = survey(&view).context(|| format!("cannot read the index of {path:?}"))?;
     // A file that has moved to a fresh inode has no snapshot with that inode until it rests.
-    if survey
-        .identity
-        .is_some_and(|(inode, birth)| inode == view.inode && birth.contradicts(view.birth))
+    if !view.copied
+        && survey
+            .identity
+            .is_some_and(|(inode, birth)| inode == view.inode && birth.contradicts(view.birth))
     {
         view.index = None;
         return Ok((view, Survey::default()));

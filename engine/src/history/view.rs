@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
+use super::copies::{Candidate, Orphans, is_copy};
 use super::survey::Survey;
 use crate::backing::{Backing, birth_of};
 use crate::format::frame::Birth;
@@ -27,6 +29,8 @@ pub struct View {
     pub index: Option<Index>,
     /// No epoch was under way, so the index and the main file should end together.
     pub settled: bool,
+    /// The index was made for the original, of which the main file is a copy.
+    pub copied: bool,
 }
 
 pub struct Index {
@@ -42,7 +46,7 @@ impl Index {
     }
 }
 
-fn stat(file: &File) -> Result<Statx> {
+pub fn stat(file: &File) -> Result<Statx> {
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
     Ok(fs::statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, wanted)?)
 }
@@ -62,6 +66,12 @@ impl View {
         }
         fs::fcntl_setfl(&main, backing.uncached())?;
         let (inode, birth) = (first.stx_ino, birth_of(main.as_fd(), &first));
+        if is_copy(backing)? {
+            let name = path.strip_prefix(backing.path()).unwrap_or(path).as_os_str().as_bytes();
+            let main =
+                Candidate { file: main, path: name.into(), inode, birth, len: first.stx_size };
+            return Self::in_copy(backing, main);
+        }
         for attempt in 0..ATTEMPTS {
             std::thread::sleep(Duration::from_micros(200 * attempt));
             backing.refresh(&main)?;
@@ -91,12 +101,22 @@ impl View {
             let finished = listing.head().is_none_or(|head| head.is_finished());
             let settled = finished && listing.head() == after.head() && size == size_after;
             let len = listing.visible_len(size).min(after.visible_len(size_after));
-            return Ok(Self { main, inode, birth, len, index, settled });
+            return Ok(Self { main, inode, birth, len, index, settled, copied: false });
         }
         Err(Error::new(
             Errno::AGAIN,
             "its index is renamed faster than it can be opened; try again",
         ))
+    }
+
+    fn in_copy(backing: &Backing, main: Candidate) -> Result<Self> {
+        let orphans = Orphans::gather(backing)?;
+        let orphan = orphans.of(&main)?;
+        let index = orphan.map(|it| it.index(backing)).transpose()?;
+        let len = orphan.map_or(main.len, |it| it.listing.visible_len(main.len));
+        let settled = orphan.is_none_or(|it| it.head.is_finished());
+        let Candidate { file: main, inode, birth, .. } = main;
+        Ok(Self { main, inode, birth, len, index, settled, copied: true })
     }
 
     pub fn is_removed(&self) -> Result<bool> {

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use plaitfs::cli;
 use plaitfs::survey::{self, Health, RankEntry};
 use plaitfs_config::Config;
-use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, Standing};
+use plaitfs_engine::{Result, history};
 
 use crate::process;
 use crate::rank::{Rank, Setup};
@@ -19,10 +19,15 @@ pub fn open(config: &Config) -> Result<Backing> {
     at_home(backing)
 }
 
-/// Checks the filesystem of a backing that has never had that done.
+/// Checks the filesystem of a backing that is new there, and gives a copy its own state and id.
 pub fn at_home(backing: Backing) -> Result<Backing> {
-    if backing.standing()? != Standing::Unchecked {
+    if backing.standing()? == Standing::AtHome {
         return Ok(backing);
+    }
+    if history::is_copy(&backing)? {
+        backing.check_filesystem()?;
+        cli::warn(history::adopt(&backing)?);
+        return Backing::open(backing.path());
     }
     match backing.check_filesystem().and_then(|()| backing.make_home()) {
         // A full backing must still mount, to be emptied.

@@ -5,6 +5,7 @@ mod backings;
 mod blips;
 mod bypass;
 mod clocks;
+mod copies;
 mod errors;
 mod full;
 mod hangs;

@@ -10,6 +10,7 @@ use plaitfs_tests::mounts::Image;
 use plaitfs_tests::{Cluster, Run, programs};
 
 use crate::backing;
+use crate::copies::{copy, plait};
 
 const IMAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/release-1.ext4.xz");
 const OLD: &str = "old 0\nold 1\n";
@@ -86,5 +87,26 @@ fn what_release_1_left_in_any_phase_is_recovered() {
         let verdict = cluster.command(programs::plait()).arg("verify").arg(&file).succeeds();
         let sound = format!("{} sound records, 0 damaged", recovered.lines().count() + 1);
         assert!(verdict.contains(&sound) && verdict.lines().count() == 1, "{name}: {verdict}");
+    }
+}
+
+#[test]
+fn a_copy_of_what_release_1_left_keeps_its_history_and_its_pointer() {
+    let mut cluster = Cluster::of(1).local_backing().prepare();
+    let image = Image::mount(&cluster, &format!("xz -dc {IMAGE:?} > image"));
+    for name in ["resting", "done", "decided"] {
+        let original = image.path.join(name).join("backing");
+        let before = plait(&cluster, "log --json", original.join("run.log"));
+        assert!(before.contains("old 1"), "{name}: {before}");
+        cluster.ranks[0].backing = copy(&cluster, "cp -a \"$0\" copy", &original);
+        assert_eq!(plait(&cluster, "log --json", cluster.main_file("run.log")), before, "{name}");
+        cluster[0].start();
+        assert_eq!(plait(&cluster, "log --json", cluster[0].path("run.log")), before, "{name}");
+        assert_eq!(plait(&cluster, "take", cluster[0].path("run.log")), "old 1\n", "{name}");
+        cluster[0].append("run.log", "next\n");
+        cluster[0].unmount();
+        let sound = format!("{} sound records, 0 damaged", before.lines().count() + 1);
+        let verdict = plait(&cluster, "verify", cluster.main_file("run.log"));
+        assert!(verdict.contains(&sound), "{name}: {verdict}");
     }
 }

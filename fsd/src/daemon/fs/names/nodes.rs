@@ -18,6 +18,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Backing, fd_path};
+use plaitfs_engine::format::label::Label;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
@@ -75,6 +76,8 @@ pub struct Node {
     /// When a directory that was not found may be searched for again. Held during a search.
     pub(super) next_search: Mutex<Option<Instant>>,
     pub(super) bustle: Bustle,
+    /// What this rank last stored in the file's shared pointer.
+    pub(super) labelled: Mutex<Option<Box<Label>>>,
     pub slots: Slots,
 }
 
@@ -313,6 +316,7 @@ impl Node {
             unpinned: Mutex::default(),
             next_search: Mutex::default(),
             bustle: Mutex::default(),
+            labelled: Mutex::default(),
             slots: Slots::default(),
         }
     }

@@ -2,11 +2,13 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use plaitfs_engine::backing::{Op, Output, birth_of, random_bytes};
 use plaitfs_engine::format::frame::Birth;
+use plaitfs_engine::format::label::Label;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::pointer::{Driver, Pointer};
 use plaitfs_engine::store::Disk;
@@ -78,6 +80,21 @@ impl Names {
             Errno::ACCESS | Errno::PERM => Error::new(Errno::ACCESS, message),
             _ => error,
         })
+    }
+
+    /// Lets a copy of the backing find the pointer of a file that has no state. If this fails, the next use tries again.
+    pub fn label_pointer(&self, caller: &Caller, file: &File, view: &View) -> Result<()> {
+        let Some(mut labelled) = view.node.labelled.try_lock() else { return Ok(()) };
+        let path = self.path(&view.node).into_os_string().into_vec();
+        let stands = |it: &Label| {
+            (&it.path, it.len, it.modified) == (&path, view.len(), view.stat.stx_mtime.tv_sec)
+        };
+        if view.listing.head().is_none() && !labelled.as_deref().is_some_and(stands) {
+            let label = Label::of(path, file)?;
+            let stored = run(self.pointer(file, view)?.label(&self.store(caller), &label))?;
+            *labelled = stored.then(|| label.into());
+        }
+        Ok(())
     }
 
     /// Runs a truncation, after which new contents are to be taken from their start.

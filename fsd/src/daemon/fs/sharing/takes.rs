@@ -23,9 +23,18 @@ const DISMISS: Ask = Ask::Barrier(Purpose::Dismiss);
 const DISMISSALS: u32 = 3;
 
 impl Sharing {
-    fn movable(&self, caller: &Caller, handle: &Handle) -> Result<Pointer> {
+    /// Gives `step` the pointer of a file, for it to make or move.
+    fn moving<T>(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        step: impl FnOnce(Pointer) -> Result<T>,
+    ) -> Result<T> {
         let (file, view) = self.files.current(caller, handle)?;
-        self.names.movable_pointer(caller, &file, &view)
+        let outcome = step(self.names.movable_pointer(caller, &file, &view)?)?;
+        // What has been taken must be given out, whatever becomes of this.
+        let _ = self.names.label_pointer(caller, &file, &view);
+        Ok(outcome)
     }
 
     pub fn position(&self, caller: &Caller, handle: &Handle) -> Result<u64> {
@@ -34,12 +43,11 @@ impl Sharing {
     }
 
     pub(super) fn seek_pointer(&self, caller: &Caller, handle: &Handle, offset: u64) -> Result<()> {
-        run(self.movable(caller, handle)?.seek(&self.names.store(caller), offset))
+        self.moving(caller, handle, |pointer| run(pointer.seek(&self.names.store(caller), offset)))
     }
 
     pub(super) fn era_for_share(&self, caller: &Caller, handle: &Handle) -> Result<u32> {
-        let pointer = self.movable(caller, handle)?;
-        run(pointer.establish(&self.names.store(caller)))
+        self.moving(caller, handle, |pointer| run(pointer.establish(&self.names.store(caller))))
     }
 
     pub(super) fn check_era(&self, caller: &Caller, handle: &Handle, era: u32) -> Result<()> {
@@ -59,7 +67,19 @@ impl Sharing {
         amount: Amount,
         through: Option<client::View>,
     ) -> Result<(Span, Vec<u8>)> {
-        let (store, pointer) = (self.names.store(caller), self.movable(caller, handle)?);
+        self.moving(caller, handle, |pointer| {
+            self.take_by(caller, (handle, pointer), amount, through)
+        })
+    }
+
+    fn take_by(
+        &self,
+        caller: &Caller,
+        (handle, pointer): (&Handle, Pointer),
+        amount: Amount,
+        through: Option<client::View>,
+    ) -> Result<(Span, Vec<u8>)> {
+        let store = self.names.store(caller);
         let (since, mut merges, mut failure) = (Instant::now(), 0, None);
         loop {
             let turn = loop {

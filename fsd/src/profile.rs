@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use plaitfs_engine::backing::Backing;
+use plaitfs_engine::backing::{Backing, Op};
 use plaitfs_engine::format::layout::{Name, STATE_DIR};
 use plaitfs_engine::{Context, Error, Result};
 
@@ -21,10 +21,10 @@ fn dir(backing: &Backing) -> PathBuf {
 }
 
 pub fn save(backing: &Backing, report: &RankReport) -> Result<()> {
-    let (file, text) = (dir(backing).join(format!("{}.json", report.rank)), to_json(report)?);
-    fs::create_dir_all(dir(backing))
-        .and_then(|()| fs::write(&file, text))
-        .context(|| format!("cannot write {file:?}"))
+    let (dir, text) = (Name::top(PROFILES), to_json(report)?);
+    // It is usually there already.
+    let _ = backing.perform(&Op::MakeDir(dir.clone()));
+    backing.perform(&Op::create(dir.join(format_args!("{}.json", report.rank)), 0, text)).map(drop)
 }
 
 pub fn compare(path: &Path, json: bool) -> Result<()> {

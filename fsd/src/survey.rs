@@ -116,7 +116,7 @@ pub fn examine(
 
 fn health(card: &Card<IgnoredAny>, here: &Host, silent: Duration) -> Health {
     let by_card = if silent < SILENCE { Health::Live } else { Health::Silent };
-    if card.host != here.name {
+    if card.host != here.name || card.foreign {
         return by_card;
     }
     // A job may have a /tmp of its own, so a journal that is out of sight proves nothing by itself.

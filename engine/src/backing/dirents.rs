@@ -97,13 +97,13 @@ impl Backing {
         name: &Name,
         attempt: impl Fn() -> Result<T>,
     ) -> Result<Option<T>> {
-        unless_absent(&self.state, name, attempt)
+        Ok(self.ask(async |store| store.unless_absent(name, async || attempt()).await)?.found())
     }
 
     /// All of a directory's names as the server has them, or an error.
     pub fn list(&self, name: &Name) -> Result<Vec<String>> {
         names_of(&self.looking_again(name, || {
-            let dir = open_dir(&self.state, name.as_str())?;
+            let dir = self.at(name, |dir, name| open_dir(dir, name))?;
             if self.caches_names() {
                 forget_listing(&dir)?;
             }
@@ -125,7 +125,7 @@ impl Backing {
 
     /// Removes a file or an empty directory. Gives false if it was gone, or is a directory with entries.
     pub fn remove_entry(&self, name: &Name) -> Result<bool> {
-        let unlink = |flags| fs::unlinkat(&self.state, name.as_str(), flags);
+        let unlink = |flags| self.unlink_with(name, flags);
         let remove = || match unlink(AtFlags::empty()) {
             Err(Errno::ISDIR) => match unlink(AtFlags::REMOVEDIR) {
                 Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),

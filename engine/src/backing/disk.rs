@@ -10,6 +10,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::caches::{drop_cached, refresh_attributes};
+use super::group::{Audience, READ, READ_WRITE};
 use super::{Anchor, Backing, Op, Output, Stat, birth_of, fd_path, random_bytes};
 use crate::format::layout::{DIRS, FILES, Name, is_leftover};
 use crate::format::listing::Listing;
@@ -116,12 +117,11 @@ impl Backing {
         };
         let (dir, _) = name.split();
         DIRS.contains(&dir.as_str())
-            && fs::mkdirat(&self.state, dir.as_str(), Mode::RWXU).is_ok()
+            && fs::mkdirat(&self.state, dir.as_str(), self.audience.dir_mode()).is_ok()
             && fs::fsync(&self.state).is_ok()
     }
 
     fn dispatch(&self, op: &Op) -> Result<Output> {
-        let dir = &self.state;
         match op {
             Op::List(name) => return self.list(name).map(Output::Names),
             Op::Lookup(name) => self.look_up(name)?,
@@ -150,23 +150,27 @@ impl Backing {
                 file.set_len(*len)?;
                 file.sync_data()?;
             }
-            Op::MakeDir(name) => fs::mkdirat(dir, name.as_str(), Mode::RWXU)?,
+            Op::MakeDir(name) => {
+                self.at(name, |dir, name| fs::mkdirat(dir, name, self.audience.dir_mode()))?
+            }
             Op::SyncName(name) => self.sync_name(name)?,
             Op::SyncDir(name) => self.sync_dir(name)?,
-            Op::Rename { from, to } => {
-                self.looking_again(from, || fs::renameat(dir, from.as_str(), dir, to.as_str()))?
-            }
+            Op::Rename { from, to } => self.looking_again(from, || self.rename(from, to))?,
             Op::Link { from, to } => {
                 self.looking_again(from, || {
-                    fs::linkat(dir, from.as_str(), dir, to.as_str(), AtFlags::empty())
+                    self.between((from, to), |from_dir, from, dir, to| {
+                        fs::linkat(from_dir, from, dir, to, AtFlags::empty())
+                    })
                 })?;
             }
             Op::Unlink(name) => self.unlink(name)?,
-            Op::RemoveDir(name) => fs::unlinkat(dir, name.as_str(), AtFlags::REMOVEDIR)?,
+            Op::RemoveDir(name) => self.unlink_with(name, AtFlags::REMOVEDIR)?,
             Op::Pin { anchor, to } => {
                 let file = fd_path(descriptor(anchor)?);
                 self.looking_again(to, || {
-                    fs::linkat(fs::CWD, &file, dir, to.as_str(), AtFlags::SYMLINK_FOLLOW)
+                    self.at(to, |dir, to| {
+                        fs::linkat(fs::CWD, &file, dir, to, AtFlags::SYMLINK_FOLLOW)
+                    })
                 })?;
             }
             Op::Copy { from, to, range } => self.copy(from, to, range)?,
@@ -194,7 +198,7 @@ impl Backing {
 
     fn look_up(&self, name: &Name) -> rustix::io::Result<()> {
         self.looking_again(name, || {
-            fs::statat(&self.state, name.as_str(), AtFlags::SYMLINK_NOFOLLOW).map(drop)
+            self.at(name, |dir, name| fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).map(drop))
         })
     }
 
@@ -228,18 +232,25 @@ impl Backing {
 
     /// Where a file that is open would only be hidden, it must not stay behind in its state directory.
     fn unlink(&self, name: &Name) -> rustix::io::Result<()> {
-        let (dir, none) = (&self.state, AtFlags::empty());
         if self.hides_open_files()
             && name.as_str().starts_with(FILES)
             && !is_leftover(name.split().1.as_bytes())
         {
             // No rank has this id, so `plait gc` clears what a failure leaves.
             let temp = Name::temp(RankId(u128::from_le_bytes(random_bytes())), 0);
-            if fs::renameat(dir, name.as_str(), dir, temp.as_str()).is_ok() {
-                return fs::unlinkat(dir, temp.as_str(), none);
+            if self.rename(name, &temp).is_ok() {
+                return self.unlink_with(&temp, AtFlags::empty());
             }
         }
-        self.looking_again(name, || fs::unlinkat(dir, name.as_str(), none))
+        self.looking_again(name, || self.unlink_with(name, AtFlags::empty()))
+    }
+
+    pub(super) fn unlink_with(&self, name: &Name, flags: AtFlags) -> rustix::io::Result<()> {
+        self.at(name, |dir, name| fs::unlinkat(dir, name, flags))
+    }
+
+    fn rename(&self, from: &Name, to: &Name) -> rustix::io::Result<()> {
+        self.between((from, to), |from_dir, from, dir, to| fs::renameat(from_dir, from, dir, to))
     }
 
     pub fn stat(&self, name: &Name) -> Result<Stat> {
@@ -264,7 +275,7 @@ impl Backing {
     pub fn open_file(&self, name: &Name, flags: OFlags) -> Result<File> {
         let flags = flags | self.uncached();
         match self.open_entry(name, flags) {
-            Err(Errno::ACCESS) => {
+            Err(Errno::ACCESS) if self.audience == Audience::User => {
                 let entry = self.open_entry(name, OFlags::PATH)?;
                 let mode_now = || {
                     let fresh = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
@@ -288,11 +299,18 @@ impl Backing {
         }
     }
 
+    /// In a group's backing, fails unless the group could open it so too.
     pub fn open_entry(&self, name: &Name, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        self.looking_again(name, || {
-            fs::openat(&self.state, name.as_str(), flags, Mode::RUSR | Mode::WUSR)
-        })
+        let mut how = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        // It may be a FIFO.
+        if self.audience != Audience::User {
+            how |= OFlags::NONBLOCK;
+        }
+        let open =
+            || self.at(name, |dir, name| fs::openat(dir, name, how, self.audience.file_mode()));
+        let fd = self.looking_again(name, open)?;
+        let rights = if flags & OFlags::RWMODE == OFlags::RDONLY { READ } else { READ_WRITE };
+        self.audience.ensure(rights, &fd).map(|()| fd)
     }
 
     /// NFS remembers that a name was missing until it notices a change in the directory. Makes it look.

@@ -1,12 +1,13 @@
 //! Tries what the protocol needs of a filesystem, as far as one node can, in a directory that the caller removes.
 
 use std::fs::{self, File};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, FileType, linkat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, linkat, mkdirat};
 use rustix::io::Errno;
 
-use super::dirents::stat_afresh;
+use super::dirents::{open_dir, stat_afresh};
 use super::fd_path;
 use crate::{Context, Error, Result};
 
@@ -49,13 +50,19 @@ pub fn check_renames(dir: &Path) -> Result<()> {
     File::open(dir)?.sync_all().context(|| "cannot sync a directory")
 }
 
-/// Both, in a new directory at `scratch`, for a mount of `backing`.
-pub(super) fn check(backing: &Path, scratch: &Path) -> Result<()> {
-    fs::create_dir(scratch).context(|| format!("cannot write in the backing {backing:?}"))?;
-    let checked = check_links(scratch)
+/// Both, in a new directory of this name, for a mount of `backing`.
+pub(super) fn check(backing: &Path, parent: BorrowedFd<'_>, name: &str) -> Result<()> {
+    let made = mkdirat(parent, name, Mode::RWXU).and_then(|()| open_dir(parent, name));
+    let dir = made.context(|| format!("cannot write in the backing {backing:?}"))?;
+    // A member of the backing's group could have put another in its place.
+    if stat_afresh(&dir, "")?.stx_mode & 0o022 != 0 {
+        return unfit("a directory that was made private is open to others");
+    }
+    let scratch = fd_path(&dir).join(".");
+    let checked = check_links(&scratch)
         .context(|| "hard links do not work")
-        .and_then(|()| check_renames(scratch).context(|| "renames are not sound"));
-    let _ = fs::remove_dir_all(scratch);
+        .and_then(|()| check_renames(&scratch).context(|| "renames are not sound"));
+    let _ = fs::remove_dir_all(fd_path(parent).join(name));
     checked.map_err(|error| {
         let fix = if error.is_no_space() { "free some space" } else { "choose another filesystem" };
         Error::new(error.errno(), format!("{backing:?} cannot be a backing: {error}; {fix}"))

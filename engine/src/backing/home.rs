@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use rustix::fs::{self, AtFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, OFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
 
 use super::root::{DESCRIPTION, Description, write_new};
@@ -48,7 +48,8 @@ impl Backing {
     /// Fails if the filesystem lacks what the protocol needs.
     pub fn check_filesystem(&self) -> Result<()> {
         let scratch = Name::temp(RankId(u128::from_le_bytes(random_bytes())), 0);
-        fitness::check(self.path(), &self.path().join(scratch.to_string()))
+        let dir = self.open_entry(&scratch.split().0, OFlags::DIRECTORY)?;
+        fitness::check(self.path(), dir.as_fd(), scratch.split().1)
     }
 
     /// Makes this directory the home, for those who open the backing from now on. Ranks that do so at once
@@ -77,12 +78,14 @@ impl Backing {
     fn redescribe(&self, change: impl FnOnce(Description) -> Description) -> Result<()> {
         let Some((before, _)) = self.description.get() else { return Ok(()) };
         let temp = format!(".{DESCRIPTION}.{:x}", u64::from_le_bytes(random_bytes()));
-        let placed = write_new(&self.state, &temp, &change(*before).text()).and_then(|()| {
-            if self.is_as_described()? {
-                fs::renameat(&self.state, &temp, &self.state, DESCRIPTION)?;
-            }
-            Ok(fs::fsync(&self.state)?)
-        });
+        let placed =
+            write_new(&self.state, &temp, &change(*before).text(), self.audience.file_mode())
+                .and_then(|()| {
+                    if self.is_as_described()? {
+                        fs::renameat(&self.state, &temp, &self.state, DESCRIPTION)?;
+                    }
+                    Ok(fs::fsync(&self.state)?)
+                });
         let _ = fs::unlinkat(&self.state, &temp, AtFlags::empty());
         placed.context(|| format!("cannot write {STATE_DIR}/{DESCRIPTION} in {:?}", self.path()))
     }

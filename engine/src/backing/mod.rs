@@ -9,6 +9,7 @@ mod dirents;
 mod disk;
 mod dropping;
 mod fitness;
+pub mod group;
 mod home;
 mod identity;
 mod moving;

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use walkdir::{DirEntryExt, WalkDir};
 
 use super::dirents::stat_afresh;
+use super::group::SEARCH;
 use super::{Backing, Output};
 use crate::format::layout::{Name, STATE_DIR, move_marker};
 use crate::{Error, FileKey, Result};
@@ -51,6 +52,13 @@ impl Backing {
         Ok((self.open_beneath(dir)?, name))
     }
 
+    /// The same, to change a name.
+    fn changeable_place<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a OsStr)> {
+        let (dir, name) = self.users_place(path)?;
+        self.ensure_changeable(&dir)?;
+        Ok((dir, name))
+    }
+
     pub(super) fn find(&self, inode: u64, path: &[u8]) -> Result<Option<Vec<u8>>> {
         if self.users_place(path).is_ok_and(|(dir, name)| inode_at(&dir, name) == Ok(inode)) {
             return Ok(Some(path.to_vec()));
@@ -68,7 +76,8 @@ impl Backing {
                 .find(|entry| entry.file_type().is_file() && entry.ino() == inode);
             if let Some(entry) = found {
                 let path = entry.path().strip_prefix(self.path()).expect("the walk stays inside");
-                return Ok(Some(path.as_os_str().as_bytes().to_vec()));
+                let path = path.as_os_str().as_bytes();
+                return self.ensure_shared(path).map(|()| Some(path.to_vec()));
             }
             searched = dir;
         }
@@ -80,27 +89,30 @@ impl Backing {
     }
 
     pub(super) fn replace(&self, swap: &Name, inode: u64, path: &[u8]) -> Result<()> {
-        let (dir, name) = self.users_place(path)?;
+        let (dir, name) = self.changeable_place(path)?;
+        self.ensure_shared(path)?;
         let (fresh, marker) = (self.stat(swap)?.inode, move_marker(name.as_bytes()));
         // The client may hide the old file first. A mount that would then create the name looks for this.
         if self.hides_open_files() && inode_at(&dir, &marker) != Ok(fresh) {
             let _ = fs::unlinkat(&dir, &marker, AtFlags::empty());
-            fs::linkat(&self.state, swap.as_str(), &dir, &marker, AtFlags::empty())?;
+            self.at(swap, |from, swap| fs::linkat(from, swap, &dir, &marker, AtFlags::empty()))?;
         }
         if inode_at(&dir, name)? != inode {
             return Err(Error::new(Errno::STALE, "the file was renamed meanwhile"));
         }
-        Ok(fs::renameat(&self.state, swap.as_str(), &dir, name)?)
+        Ok(self.at(swap, |from, swap| fs::renameat(from, swap, &dir, name))?)
     }
 
     pub(super) fn reclaim(&self, swap: &Name, path: &[u8]) -> Result<Output> {
         let fresh = self.stat(swap)?.inode;
-        let reclaimed = self.users_place(path).and_then(|(dir, name)| {
+        let reclaimed = self.changeable_place(path).and_then(|(dir, name)| {
             if inode_at(&dir, move_marker(name.as_bytes()))? != fresh {
                 return Ok(Output::Occupied);
             }
             match inode_at(&dir, name) {
-                Err(Errno::NOENT) => fs::renameat(&self.state, swap.as_str(), &dir, name)?,
+                Err(Errno::NOENT) => {
+                    self.at(swap, |from, swap| fs::renameat(from, swap, &dir, name))?
+                }
                 found => return Ok(found.map(|_| Output::Occupied)?),
             }
             Ok(Output::Done)
@@ -113,7 +125,7 @@ impl Backing {
 
     pub(super) fn unmark(&self, inode: u64, path: &[u8]) -> Result<()> {
         let Some((dir, name)) =
-            self.hides_open_files().then(|| self.users_place(path).ok()).flatten()
+            self.hides_open_files().then(|| self.changeable_place(path).ok()).flatten()
         else {
             return Ok(());
         };
@@ -125,13 +137,15 @@ impl Backing {
         }
     }
 
-    /// Opens a directory of the backing by a path that may hold neither `..` nor a symbolic link.
+    /// Opens a directory of the backing by a path that may hold neither `..` nor a symbolic link, nor a directory
+    /// that its group cannot search.
     pub fn open_beneath(&self, path: &Path) -> Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let mut dir = fs::openat(self.root(), c".", flags, Mode::empty())?;
         for component in path.components() {
             let Component::Normal(name) = component else { return Err(Errno::ACCESS.into()) };
             dir = fs::openat(&dir, name, flags, Mode::empty())?;
+            self.audience.ensure(SEARCH, &dir)?;
         }
         Ok(dir)
     }
@@ -155,7 +169,10 @@ fn if_allowed<T>(outcome: rustix::io::Result<T>) -> Result<Option<T>> {
 fn copy_attributes(source: &File, copy: &File) -> Result<()> {
     let meta = source.metadata()?;
     let (uid, gid) = (Uid::from_raw(meta.uid()), Gid::from_raw(meta.gid()));
+    let mut mode = Mode::from_raw_mode(meta.mode());
     if if_allowed(fs::fchown(copy, Some(uid), Some(gid)))?.is_none() {
+        // Otherwise another user's program would come to run as this one.
+        mode -= Mode::SUID | Mode::SGID;
         if_allowed(fs::fchown(copy, None, Some(gid)))?;
     }
     let (mut names, mut value) = (vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
@@ -168,5 +185,5 @@ fn copy_attributes(source: &File, copy: &File) -> Result<()> {
             if_allowed(copied)?;
         }
     }
-    Ok(copy.set_permissions(meta.permissions())?)
+    Ok(fs::fchmod(copy, mode)?)
 }

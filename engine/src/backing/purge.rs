@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::fs::{self, AtFlags, Mode};
+use rustix::fs::{self, AtFlags};
 
 use super::dirents::names_in;
 use super::root::{DESCRIPTION, Description, KEY, write_new};
@@ -71,7 +71,7 @@ impl Backing {
                 }
                 KEY => self.place(name, &self.key.get().copied().unwrap_or_else(random_bytes))?,
                 // A full backing must still mount. Whatever needs the directory will say so.
-                _ => fs::mkdirat(&self.state, name, Mode::RWXU).is_ok(),
+                _ => fs::mkdirat(&self.state, name, self.audience.dir_mode()).is_ok(),
             };
             if made {
                 fs::fsync(&self.state).context(|| format!("cannot sync {}", Name::top(name)))?;
@@ -88,9 +88,10 @@ impl Backing {
     /// Makes a whole file appear, unless another rank is first. Says whether this one was.
     fn place(&self, name: &'static str, bytes: &[u8]) -> Result<bool> {
         let temp = format!(".{name}.{:x}", u64::from_le_bytes(random_bytes()));
-        let linked = write_new(&self.state, &temp, bytes).and_then(|()| {
-            Ok(fs::linkat(&self.state, &temp, &self.state, name, AtFlags::empty())?)
-        });
+        let linked =
+            write_new(&self.state, &temp, bytes, self.audience.file_mode()).and_then(|()| {
+                Ok(fs::linkat(&self.state, &temp, &self.state, name, AtFlags::empty())?)
+            });
         let _ = fs::unlinkat(&self.state, &temp, AtFlags::empty());
         if linked.is_err() && !self.lacking()?.contains(&name) {
             return Ok(false);

@@ -1,6 +1,6 @@
 //! Opens a backing, and sets up `.plait/` the first time.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -12,8 +12,9 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, fsync, mkdirat, openat, renameat, u
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::dirents::{names_in, open_dir, unless_absent};
+use super::dirents::{names_in, open_dir, stat_afresh, unless_absent};
 use super::fitness;
+use super::group::Audience;
 use super::home::Home;
 use super::nesting::{refuse_inside_busy, refuse_inside_state};
 use crate::format::VERSION;
@@ -57,6 +58,7 @@ pub struct Backing {
     path: PathBuf,
     root: OwnedFd,
     pub(super) state: OwnedFd,
+    pub(super) audience: Audience,
     pub(super) magic: u64,
     /// With its text. Both are kept once read, so that they can be put back after a purge.
     pub(super) description: OnceLock<(Description, Vec<u8>)>,
@@ -68,10 +70,15 @@ pub struct Backing {
 impl Backing {
     /// Opens the backing at `path`, setting it up if no rank has yet.
     pub fn create(path: &Path) -> Result<Self> {
+        Self::create_under(path, 0o077)
+    }
+
+    /// The same, for a user whose `umask` may make it a group's.
+    pub fn create_under(path: &Path, umask: u32) -> Result<Self> {
         let path = canonical(path)?;
         refuse_inside_state(&path)?;
         if !is_set_up(&path)? {
-            set_up(&path)?;
+            set_up(&path, umask)?;
         }
         Self::open(&path)
     }
@@ -89,28 +96,16 @@ impl Backing {
         let dir = path.join(STATE_DIR);
         let meta =
             fs::symlink_metadata(&dir).context(|| format!("{path:?} is not a plaitfs backing"))?;
-        let user = rustix::process::geteuid().as_raw();
-        if meta.uid() != user {
-            let owner = meta.uid();
-            let message = format!(
-                "the backing {path:?} belongs to user id {owner}, not {user}; use it as that user"
-            );
-            return Err(Error::new(Errno::ACCESS, message));
-        }
-        if !meta.is_dir() || meta.mode() & 0o077 != 0 {
-            let message = format!(
-                "{dir:?} must be a directory that only its owner can use; run chmod 700 on it"
-            );
-            return Err(Error::new(Errno::ACCESS, message));
-        }
-        let open = |path: &Path| {
-            rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
-        };
-        let root = open(&path).context(|| format!("cannot open the backing {path:?}"))?;
-        let state = open(&dir).context(|| format!("cannot open {dir:?}"))?;
+        let root = open_dir(CWD, &path).context(|| format!("cannot open the backing {path:?}"))?;
+        let group = stat_afresh(&root, "")?.stx_gid;
+        audience_of(&path, &meta, group)?;
+        let state =
+            File::from(open_dir(&root, STATE_DIR).context(|| format!("cannot open {dir:?}"))?);
+        // What was looked at may have been replaced since.
+        let (audience, state) = (audience_of(&path, &state.metadata()?, group)?, state.into());
         let magic = rustix::fs::fstatfs(&root)?.f_type as u64;
         let (description, key, copies_in_vain) = Default::default();
-        let backing = Self { path, root, state, magic, description, key, copies_in_vain };
+        let backing = Self { path, root, state, audience, magic, description, key, copies_in_vain };
         backing.read_description().map(|()| backing)
     }
 
@@ -136,7 +131,7 @@ impl Backing {
     pub(super) fn read_top(&self, name: &'static str) -> Result<Option<Vec<u8>>> {
         let read = || {
             let (file, mut bytes) =
-                (openat(&self.state, name, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+                (self.open_entry(&Name::top(name), OFlags::RDONLY)?, Vec::new());
             File::from(file).read_to_end(&mut bytes)?;
             Ok(bytes)
         };
@@ -192,6 +187,24 @@ impl Backing {
     }
 }
 
+/// `state` describes `.plait`, and `group` is that of the backing itself.
+fn audience_of(backing: &Path, state: &Metadata, group: u32) -> Result<Audience> {
+    let (user, owner) = (rustix::process::geteuid().as_raw(), state.uid());
+    let message = if state.is_dir() && state.mode() & 0o2057 == 0o2050 && state.gid() == group {
+        return Ok(Audience::Group(group));
+    } else if owner != user {
+        format!(
+            "the backing {backing:?} belongs to user id {owner}, not {user}; use it as that user"
+        )
+    } else if !state.is_dir() || state.mode() & 0o077 != 0 {
+        let dir = backing.join(STATE_DIR);
+        format!("{dir:?} must be a directory that only its owner can use; run chmod 700 on it")
+    } else {
+        return Ok(Audience::User);
+    };
+    Err(Error::new(Errno::ACCESS, message))
+}
+
 fn canonical(path: &Path) -> Result<PathBuf> {
     let found = fs::canonicalize(path).context(|| format!("cannot find the backing {path:?}"))?;
     if !found.is_dir() {
@@ -217,15 +230,16 @@ fn is_set_up(backing: &Path) -> Result<bool> {
 /// It takes the place of an empty one, which tells the mounts of any backing around this one to keep out.
 /// Those that began too early to see that have their cards by the second check. The claim can be taken
 /// back safely, since only an empty directory can be removed.
-fn set_up(backing: &Path) -> Result<()> {
+fn set_up(backing: &Path, umask: u32) -> Result<()> {
     let doing = || format!("cannot create {STATE_DIR} in the backing {backing:?}");
     let root = open_dir(CWD, backing).context(doing)?;
+    let audience = Audience::of_new(&root, umask).context(doing)?;
     let prepared = format!("{STATE_DIR}.{}", BackingId(u128::from_le_bytes(random_bytes())));
     let placed = (|| {
         refuse_inside_busy(backing)?;
-        prepare(&root, &prepared).context(doing)?;
-        fitness::check(backing, &backing.join(&prepared).join("check"))?;
-        match mkdirat(&root, STATE_DIR, Mode::RWXU) {
+        let state = prepare(&root, &prepared, audience).context(doing)?;
+        fitness::check(backing, state.as_fd(), "check")?;
+        match mkdirat(&root, STATE_DIR, audience.dir_mode()) {
             Err(Errno::EXIST) => {}
             claimed => claimed.context(doing)?,
         }
@@ -233,7 +247,7 @@ fn set_up(backing: &Path) -> Result<()> {
         renameat(&root, &prepared, &root, STATE_DIR).context(doing)
     })();
     if placed.is_err() {
-        let _ = fs::remove_dir_all(backing.join(prepared));
+        discard(&root, &prepared);
         let _ = unlinkat(&root, STATE_DIR, AtFlags::REMOVEDIR);
         if is_set_up(backing) != Ok(true) {
             return placed;
@@ -242,19 +256,30 @@ fn set_up(backing: &Path) -> Result<()> {
     fsync(root).context(doing)
 }
 
-fn prepare(root: &OwnedFd, name: &str) -> Result<()> {
-    mkdirat(root, name, Mode::RWXU)?;
+fn prepare(root: &OwnedFd, name: &str, audience: Audience) -> Result<OwnedFd> {
+    mkdirat(root, name, audience.dir_mode())?;
     let state = open_dir(root, name)?;
-    DIRS.iter().try_for_each(|dir| mkdirat(&state, *dir, Mode::RWXU))?;
-    write_new(&state, DESCRIPTION, &Description::fresh(false, Some(Home::of(&state)?)).text())?;
-    write_new(&state, KEY, &random_bytes::<32>())?;
-    Ok(fsync(state)?)
+    DIRS.iter().try_for_each(|dir| mkdirat(&state, *dir, audience.dir_mode()))?;
+    let description = Description::fresh(false, Some(Home::of(&state)?));
+    write_new(&state, DESCRIPTION, &description.text(), audience.file_mode())?;
+    write_new(&state, KEY, &random_bytes::<32>(), audience.file_mode())?;
+    fsync(&state)?;
+    Ok(state)
 }
 
-/// Creates a private file, and syncs it.
-pub(super) fn write_new(dir: &OwnedFd, name: &str, bytes: &[u8]) -> Result<()> {
+/// Removes only what [`prepare`] makes, since someone may have put another directory in its place.
+fn discard(root: &OwnedFd, name: &str) {
+    if let Ok(state) = open_dir(root, name) {
+        DIRS.iter().for_each(|dir| _ = unlinkat(&state, *dir, AtFlags::REMOVEDIR));
+        [DESCRIPTION, KEY].iter().for_each(|file| _ = unlinkat(&state, *file, AtFlags::empty()));
+    }
+    let _ = unlinkat(root, name, AtFlags::REMOVEDIR);
+}
+
+/// Creates a file, and syncs it.
+pub(super) fn write_new(dir: impl AsFd, name: &str, bytes: &[u8], mode: Mode) -> Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file = File::from(openat(dir, name, flags, Mode::RUSR | Mode::WUSR)?);
+    let mut file = File::from(openat(dir, name, flags, mode)?);
     file.write_all(bytes)?;
     Ok(file.sync_all()?)
 }

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, StatxTimestamp, Timespec, Timestamps, UTIME_OMIT, utimensat};
+use rustix::fs::{
+    AtFlags, CWD, OFlags, StatxTimestamp, Timespec, Timestamps, UTIME_OMIT, utimensat,
+};
 
 use super::dirents::stat_afresh;
-use super::{Backing, TOUCH};
+use super::group::Audience;
+use super::{Backing, TOUCH, fd_path};
 use crate::format::layout::{Name, TEMP};
 use crate::{Context, Date, Result};
 
@@ -16,8 +19,7 @@ pub(super) fn time_of(stamp: StatxTimestamp) -> SystemTime {
 impl Backing {
     /// Sets an entry's times to the present, and gives that.
     pub fn touch(&self, name: &Name) -> Result<SystemTime> {
-        utimensat(&self.state, name.as_str(), &TOUCH, AtFlags::SYMLINK_NOFOLLOW)
-            .context(|| format!("cannot touch {name}"))?;
+        self.set_times(name, &TOUCH, OFlags::RDONLY).context(|| format!("cannot touch {name}"))?;
         self.modified(name)
     }
 
@@ -26,11 +28,20 @@ impl Backing {
         let last_modification = Timespec { tv_sec, tv_nsec: nanos.into() };
         let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
         let times = Timestamps { last_access, last_modification };
-        utimensat(&self.state, name.as_str(), &times, AtFlags::SYMLINK_NOFOLLOW)
+        self.set_times(name, &times, OFlags::RDWR)
+    }
+
+    /// `access` is what a group must have to it.
+    fn set_times(&self, name: &Name, times: &Timestamps, access: OFlags) -> rustix::io::Result<()> {
+        if self.audience == Audience::User {
+            return utimensat(&self.state, name.as_str(), times, AtFlags::SYMLINK_NOFOLLOW);
+        }
+        let entry = self.open_entry(name, OFlags::PATH | access)?;
+        utimensat(CWD, fd_path(&entry), times, AtFlags::empty())
     }
 
     pub fn modified(&self, name: &Name) -> Result<SystemTime> {
-        let stat = stat_afresh(&self.state, name.as_str());
+        let stat = self.at(name, |dir, name| stat_afresh(dir, name));
         Ok(time_of(stat.context(|| format!("cannot stat {name}"))?.stx_mtime))
     }
 

@@ -18,6 +18,7 @@ use super::survey::Survey;
 use super::view::{Index, stat};
 use super::walk::Walk;
 use super::{Contents, Extent, Query, Source, Span};
+use crate::backing::group::READ_WRITE;
 use crate::backing::{Backing, Standing, birth_of};
 use crate::format::frame::{Birth, State};
 use crate::format::index::Entry;
@@ -74,12 +75,16 @@ pub fn keyed(backing: &Backing, dir: &Name) -> Result<Vec<(FileKey, Name)>> {
 }
 
 impl Candidate {
-    /// None if the path leads to no regular file that this user may read.
+    /// None if the path leads to no regular file that this user may read, and any group of the backing may write.
     pub fn at(backing: &Backing, path: &[u8]) -> Result<Option<Self>> {
         let place = Path::new(OsStr::from_bytes(path));
         let Some((dir, name)) = place.parent().zip(place.file_name()) else { return Ok(None) };
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let open = || Ok(fs::openat(backing.open_beneath(dir)?, name, flags, Mode::empty())?);
+        let open = || {
+            let file = fs::openat(backing.open_beneath(dir)?, name, flags, Mode::empty())?;
+            backing.audience().ensure(READ_WRITE, &file)?;
+            Ok(file)
+        };
         let absent = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP, Errno::NXIO, Errno::ACCESS];
         let opened: Result<_> = open();
         match opened {

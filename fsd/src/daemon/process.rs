@@ -5,6 +5,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use plaitfs_engine::{Context, Result};
 use rustix::fs::Mode;
@@ -18,6 +20,13 @@ use tracing_subscriber::util::SubscriberInitExt;
 pub const LOG: &str = "log";
 const MAX_LOG: u64 = 16 << 20;
 
+static UMASK: AtomicU32 = AtomicU32::new(0o077);
+
+/// The one that the daemon was started with.
+pub fn users_umask() -> u32 {
+    UMASK.load(Relaxed)
+}
+
 pub fn prepare() {
     plaitfs_fabric::reset_signal_handlers();
     // A rank that has lost a thread could hold up the others. A dead one cannot, and its journal is safe.
@@ -27,7 +36,7 @@ pub fn prepare() {
         std::process::abort();
     }));
     // The kernel has applied each caller's own mask.
-    rustix::process::umask(Mode::empty());
+    UMASK.store(rustix::process::umask(Mode::empty()).bits(), Relaxed);
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     // SAFETY: plain calls with plain numbers, before any other thread exists.

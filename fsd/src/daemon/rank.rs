@@ -132,6 +132,7 @@ impl Rank {
             number,
             journal_dir: dir.as_ref().map_or(PathBuf::new(), |dir| dir.path().to_owned()),
             mountpoint,
+            foreign: false,
             address: network.as_ref().map(Network::address),
         };
         let heartbeat = Heartbeat::start(

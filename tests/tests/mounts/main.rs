@@ -6,6 +6,7 @@ mod bypass;
 mod collective;
 mod command;
 mod everyday;
+mod groups;
 mod inspect;
 mod jobs;
 mod locks;

@@ -11,6 +11,7 @@ use plaitfs::launch::Greeting;
 use plaitfs::locate::{MountInfo, mounted_at};
 use plaitfs::places::Places;
 use plaitfs_engine::backing::Backing;
+use plaitfs_engine::backing::group::Audience;
 use plaitfs_engine::journal::JournalDir;
 use plaitfs_engine::protocol::Command;
 use plaitfs_engine::{Context, Error, Result};
@@ -78,7 +79,10 @@ pub(super) async fn start(
     let mountpoint = &places.mountpoint;
     check_fuse()?;
     check_mountpoint(mountpoint)?;
-    let backing = Backing::create(&places.backing)?;
+    let backing = Backing::create_under(&places.backing, process::users_umask())?;
+    if config.allow_other && backing.audience() != Audience::User {
+        return Err(invalid("a group's backing cannot have allow_other; each member mounts it"));
+    }
     let purge = backing.mend()?.inspect(|purge| cli::warn(purge));
     let backing = unmounted::at_home(backing)?;
     let journal_dir = places.journal_dir(&backing)?;

@@ -196,6 +196,7 @@ impl Appends {
             tracing::warn!("{:?}: {error}", self.names.path(&handle.node));
             return Err(error);
         }
+        self.names.ensure_shared(&handle.node, file)?;
         let (journal, id) = (self.journal.clone(), handle.id);
         let route = move |outcome| match outcome {
             Outcome::Opened { key, stream } => {

@@ -29,8 +29,9 @@ impl Files {
             changed: (stat.stx_ctime.tv_sec, stat.stx_ctime.tv_nsec),
             epoch: head.map(|head| (head.epoch, head.is_finished())),
         };
+        let shared = !view.node.foreign && self.names.ensure_shared(&view.node, file).is_ok();
         let mut filled = 0;
-        while filled < buffer.len() && !view.node.foreign {
+        while filled < buffer.len() && shared {
             let (at, bytes) = (offset + filled as u64, Arc::new(OnceLock::new()));
             let fd = Some(Arc::new(file.try_clone()?.into()));
             let anchor = Anchor { fd, ..self.names.anchor(file, view)? };

@@ -212,6 +212,12 @@ impl Files {
                     tracing::warn!("writes to {path:?} stay positional: {error}");
                     cursor.turn_positional();
                 }
+                (Err(error), None)
+                    if self.names.ensure_shared(&handle.node, &file) == Err(error.clone()) =>
+                {
+                    self.warnings.add(error.to_string());
+                    return Err(error);
+                }
                 (joined, _) => joined?,
             }
         }

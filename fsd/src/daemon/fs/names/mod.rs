@@ -10,6 +10,7 @@ mod nesting;
 mod nodes;
 mod opening;
 mod pointers;
+mod private;
 mod ranges;
 mod rights;
 mod search;

@@ -48,6 +48,7 @@ impl Names {
     /// Makes all the changes but that of the size.
     pub fn change(&self, caller: &Caller, node: &Arc<Node>, changes: &Changes) -> Result<View> {
         let fd = self.open_node(node, OFlags::PATH)?;
+        self.rest_if_withdrawn(caller, (node, &fd), changes)?;
         if changes.uid.is_some() || changes.gid.is_some() {
             let (uid, gid) = (changes.uid.map(Uid::from_raw), changes.gid.map(Gid::from_raw));
             self.as_caller(caller, || fs::chownat(&fd, c"", uid, gid, AtFlags::EMPTY_PATH))?;

@@ -63,6 +63,7 @@ impl Names {
         if view.node.foreign {
             return Err(Error::new(Errno::XDEV, "it is on another filesystem inside the backing"));
         }
+        self.ensure_shared(&view.node, &file)?;
         Ok(Pointer::of(view.stat.stx_ino, birth_of(file.as_fd(), &view.stat), &view.listing))
     }
 
@@ -123,7 +124,8 @@ impl Names {
 
     fn has_pointer(&self, view: &View) -> Result<bool> {
         let name = Name::pointer(Pointer::of(view.stat.stx_ino, Birth::Unknown, &view.listing).key);
-        Ok(!view.node.foreign && self.backing.ask(async |store| store.peek(&name).await)?.is_some())
+        let may_have = !view.node.foreign && !self.is_private(&view.node, &view.stat);
+        Ok(may_have && self.backing.ask(async |store| store.peek(&name).await)?.is_some())
     }
 
     /// The pointer of a file that is about to lose its last name, if it has one, and a way to the file.

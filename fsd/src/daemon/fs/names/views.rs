@@ -63,6 +63,7 @@ impl Names {
         let managed = kind(&stat) == FileType::RegularFile && !node.foreign && may_be_active;
         let listing =
             if managed { self.listing(node, &stat, thorough)? } else { Listing::default() };
+        let listing = self.credible(node, &stat, listing);
         Ok(View { node: node.clone(), mirror: None, stat, listing })
     }
 
@@ -166,6 +167,7 @@ impl Names {
 
     /// The protocol's thread may be the last to close its descriptor, which with `O_PATH` cannot wait.
     pub fn anchor(&self, file: &File, view: &View) -> Result<Anchor> {
+        self.ensure_shared(&view.node, file)?;
         Ok(Anchor {
             inode: view.stat.stx_ino,
             birth: birth_of(file.as_fd(), &view.stat),

@@ -12,6 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use plaitfs::cli::invalid;
 use plaitfs_client::wire::{CHUNK, Span};
 use plaitfs_client::{Group, Share, View};
+use plaitfs_engine::backing::group::Audience;
 use plaitfs_engine::protocol::{Command, MAX_BLOCK, Outcome, PartStep, Seat, Want};
 use plaitfs_engine::{Error, Result};
 use rustix::fs::OFlags;
@@ -138,6 +139,10 @@ impl Sharing {
     pub(super) fn begin_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
         if handle.access == OFlags::RDONLY {
             return Err(Errno::BADF.into());
+        }
+        // Parts are staged where a group can read them, and only a file that it may write has a stream.
+        if self.names.backing().audience() != Audience::User && handle.appender.stream().is_none() {
+            return Err(Errno::ACCESS.into());
         }
         *state(handle).part()? = Some(self.new_part(caller)?);
         state(handle).fills_parts.store(true, Relaxed);

@@ -2,6 +2,7 @@
 #
 #   make test ONLY=main_job    only the tests or benchmarks with that word in their names
 #   make test-nfs NFS_VERSION=3 NFS_OPTIONS=nocto    another protocol version, or more mount options
+#   make package CROSS=aarch64    a tarball for another machine; see packaging/compile.sh
 
 export PATH := $(PATH):$(HOME)/.cargo/bin
 # MPICH may be installed too, and own the plain name.
@@ -25,7 +26,7 @@ SHARED_BACKING_TESTS := --test-threads 1 $(or $(ONLY),eight_writers kills::)
 # Has cargo start the test program through a rig.
 inside = --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/$(1)'"
 
-.PHONY: build demo package test lint test-mpich test-nfs test-rdma test-gluster test-ceph test-slurm test-install test-mixed test-planted bench bench-docs fuzz seeds soak debug-build
+.PHONY: build demo package test lint test-mpich test-nfs test-rdma test-gluster test-ceph test-slurm test-install test-old-glibc test-mixed test-planted bench bench-docs fuzz seeds soak debug-build
 .NOTPARALLEL:
 
 build: deps-build
@@ -34,8 +35,9 @@ build: deps-build
 demo: build
 	scripts/demo.sh $(RELEASE)/plait
 
-package: build
-	packaging/build.sh $(RELEASE) $(TARGET)/package
+package: deps-package $(if $(CROSS),build)
+	programs=$$(packaging/compile.sh $(TARGET) $(CROSS)) && \
+		$(if $(CROSS),PLAIT=$(RELEASE)/plait) packaging/build.sh "$$programs" $(TARGET)/package
 
 # The tests on real mounts run the programs that this builds.
 debug-build: deps-test
@@ -73,6 +75,10 @@ test-slurm: deps-slurm debug-build
 test-install: debug-build package
 	PLAIT_TEST_PACKAGES=$(abspath $(TARGET))/package $(TEST) --test install -- --include-ignored $(ONLY)
 
+# Needs micromamba.
+test-old-glibc: deps-test package
+	scripts/try-old-glibc.sh $(TARGET)/package
+
 test-mixed: debug-build
 	scripts/try-mixed.sh $(TARGET)/debug/plait $(TARGET)/release-1
 
@@ -92,7 +98,7 @@ fuzz: deps-build
 seeds: deps-build
 	PLAIT_SIM_SEEDS=$(SOAK_SEEDS) cargo test -p plaitfs-engine --profile seeds --test simulation -- --nocapture every_seed
 
-soak: test test-mpich test-gluster test-ceph test-nfs test-rdma test-slurm test-install test-mixed test-planted fuzz seeds
+soak: test test-mpich test-gluster test-ceph test-nfs test-rdma test-slurm test-install test-old-glibc test-mixed test-planted fuzz seeds
 	$(MAKE) test-nfs NFS_VERSION=3
 	$(MAKE) test-nfs NFS_OPTIONS=nocto
 	for round in $$(seq $(SOAK_ROUNDS)); do \

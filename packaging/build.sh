@@ -1,7 +1,10 @@
 #!/bin/bash
-# Packs built programs as a relocatable tarball and, where Debian's tools are, as a .deb.
+# Packs built programs as a relocatable tarball and, where their tools are, as a .deb and an RPM.
 #
 #   packaging/build.sh PROGRAMS OUT     such as target/release target/package
+#
+# Programs for another machine get only a tarball. Name that machine in CROSS, and in PLAIT a plait
+# that runs here.
 set -euo pipefail
 umask 022
 [ $# = 2 ] || { echo "usage: $0 PROGRAMS OUT" >&2; exit 2; }
@@ -9,12 +12,13 @@ source=$(cd "$(dirname "$0")/.." && pwd)
 programs=$(realpath "$1")
 mkdir -p "$2"
 out=$(realpath "$2")
-version=$("$programs/plait" --version | cut -d' ' -f2)
+plait=$(realpath "${PLAIT:-$programs/plait}")
+version=$("$plait" --version | cut -d' ' -f2)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-# What both packages have, below a prefix.
+# What all packages have, below a prefix.
 fill() {
     local share=$1/share program
     mkdir -p "$1/bin" "$share"/{plait,doc/plaitfs} \
@@ -22,14 +26,14 @@ fill() {
     for program in "$programs"/plait{,d,-mpi}; do
         # Without the `mpi` feature there is no plait-mpi. Symbols stay, for backtraces.
         [[ $program = *-mpi && ! -e $program ]] ||
-            strip --strip-debug -o "$1/bin/${program##*/}" "$program"
+            "${CROSS:+$CROSS-linux-gnu-}strip" --strip-debug -o "$1/bin/${program##*/}" "$program"
     done
-    "$programs/plait" man-pages "$share/man"
+    "$plait" man-pages "$share/man"
     gzip -9n "$share"/man/*/*
     ln -s mount.fuse.plait.8.gz "$share/man/man8/umount.fuse.plait.8.gz"
-    "$programs/plait" completions bash >"$share/bash-completion/completions/plait"
-    "$programs/plait" completions zsh >"$share/zsh/vendor-completions/_plait"
-    "$programs/plait" completions fish >"$share/fish/vendor_completions.d/plait.fish"
+    "$plait" completions bash >"$share/bash-completion/completions/plait"
+    "$plait" completions zsh >"$share/zsh/vendor-completions/_plait"
+    "$plait" completions fish >"$share/fish/vendor_completions.d/plait.fish"
     cp -r "$source"/packaging/{plait.toml,slurm} "$share/plait/"
     cp -r "$source"/{README.md,docs,LICENSE-*} "$share/doc/plaitfs/"
     # The manual's links lead here.
@@ -39,7 +43,7 @@ fill() {
 
 tarball() {
     local name=plaitfs-$version file
-    file=$out/$name-$(uname -m).tar.gz
+    file=$out/$name-${CROSS:-$(uname -m)}.tar.gz
     cp -al prefix "$name"
     install -Dm644 "$source/packaging/modulefile" "$name/modulefiles/plaitfs/$version"
     tar --owner 0 --group 0 --numeric-owner --sort name -czf "$file" "$name"
@@ -81,6 +85,22 @@ CONTROL
     echo "$file"
 }
 
+rpm() {
+    mkdir -p tree/etc/plait
+    cp -al prefix tree/usr
+    mv tree/usr/share/zsh/{vendor-completions,site-functions}
+    mkdir tree/usr/sbin
+    ln -s ../bin/plait tree/usr/sbin/mount.fuse.plait
+    ln -s ../bin/plait tree/usr/sbin/umount.fuse.plait
+    install -Dm644 -t tree/usr/lib/systemd/system "$source/packaging/plait@.service"
+    rpmbuild --quiet -bb --define "_topdir $work/rpm" --define "_rpmdir $out" --define "tree $work/tree" \
+        --define "_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm" \
+        --define "plait_version $version" "$source/packaging/plaitfs.spec" >&2
+    echo "$out/plaitfs-$version-1.$(uname -m).rpm"
+}
+
 fill prefix
 tarball
+[ -z "${CROSS-}" ] || exit 0
 if command -v dpkg-shlibdeps >/dev/null; then deb; fi
+if command -v rpmbuild >/dev/null; then rpm; fi

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs the Debian and Python packages that are missing for each named set.
 #
-#   scripts/install-deps.sh build|test|lint|nfs|rdma|gluster|ceph|mpich|slurm|bench...
+#   scripts/install-deps.sh build|package|test|lint|nfs|rdma|gluster|ceph|mpich|slurm|bench...
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
@@ -10,6 +10,7 @@ packages_of() {
     case $1 in
         build) echo build-essential ca-certificates pkg-config fuse3 libfabric-dev libclang-dev \
             libopenmpi-dev openmpi-bin ;;
+        package) echo "$(packages_of build)" rpm ;;
         test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
             strace bindfs xfsprogs environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
@@ -21,7 +22,7 @@ packages_of() {
         slurm) echo "$(packages_of test)" slurmctld slurmd slurm-client munge ;;
         bench) echo git "$(packages_of gluster)" "$(packages_of mpich)" "$(packages_of ceph)" \
             "$(packages_of nfs)" ;;
-        *) echo "install-deps: unknown set '$1'; name build, test, lint, nfs, rdma, gluster, ceph, mpich, slurm or bench" >&2
+        *) echo "install-deps: unknown set '$1'; name build, package, test, lint, nfs, rdma, gluster, ceph, mpich, slurm or bench" >&2
             exit 2 ;;
     esac
 }

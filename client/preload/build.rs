@@ -10,6 +10,8 @@ fn compile(args: &[&str]) {
     rustc.args(["-Copt-level=3", "-Clto", "-Cpanic=abort", "-Cstrip=debuginfo"]);
     // A thread that is cancelled inside `write` unwinds through the library.
     rustc.args(["-Cforce-unwind-tables", "-Clink-arg=-Wl,-z,defs"]);
+    // On aarch64 the compiler's own routines, which are linked after libc, may need it too.
+    rustc.arg("-Clink-arg=-lc");
     rustc.args(var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     assert!(rustc.status().unwrap().success(), "{rustc:?} failed");
 }

@@ -12,7 +12,7 @@ packages_of() {
             libopenmpi-dev openmpi-bin ;;
         package) echo "$(packages_of build)" rpm ;;
         test) echo "$(packages_of build)" gfortran rsync python3-venv iproute2 nftables util-linux faketime \
-            strace bindfs xfsprogs environment-modules man-db systemd zsh fish ;;
+            mpich libmpich-dev python3-mpi4py strace bindfs xfsprogs environment-modules man-db systemd zsh fish ;;
         lint) echo "$(packages_of build)" shellcheck python3-venv ;;
         nfs) echo "$(packages_of test)" "$(emulator)" nfs-kernel-server ;;
         rdma) echo "$(packages_of test)" "$(emulator)" ibverbs-providers ;;

@@ -29,6 +29,8 @@ fn main() {
         "--crate-name=plait_preload",
         "--crate-type=cdylib",
         "--cfg=preloaded",
+        // A program that is linked with it then loads no second copy under `plait exec`.
+        "-Clink-arg=-Wl,-soname,libplait.so",
         &format!("--extern=plaitfs_lanes={lanes}"),
         "-o",
         &library,

@@ -6,18 +6,19 @@
 use std::fs::File;
 use std::io;
 
+use plaitfs_lanes::calls;
 use rustix::io::Errno;
-use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::ioctl::{Opcode, Updater, ioctl};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Group, Result, View};
 
-/// The buffer is JSON padded to this length, and then room for the bytes of a small take.
-const LEN: usize = 4096;
-pub const MAX_INLINE: usize = 12_000;
+pub const LEN: usize = calls::JSON_LEN;
+/// The bytes of a small take.
+pub const MAX_INLINE: usize = calls::BYTES_LEN;
 type Buffer = [u8; LEN + MAX_INLINE];
-pub const OPCODE: Opcode = opcode::read_write::<Buffer>(b'P', 0xa1);
+pub const OPCODE: Opcode = calls::IOCTL as Opcode;
 
 /// Every file on a mount has this attribute.
 pub const MOUNT_XATTR: &str = "system.plait.mount";
@@ -75,6 +76,12 @@ pub enum Call {
     /// These two follow an [`Answer::Pending`].
     Wait,
     Cancel,
+    /// From now on each write through this descriptor is one record, of this task. Fails if the file's size is lazy.
+    Task(u32),
+    /// Appends the bytes that follow the call, as records with these tasks, processes and lengths.
+    Rows(Vec<(u32, u32, usize)>),
+    /// Counts the times that this rank's records may have joined late, since [`Call::Task`].
+    Late,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

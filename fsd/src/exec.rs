@@ -34,6 +34,22 @@ pub fn bypass() -> Result<(&'static str, OsString)> {
     Ok((name, preloading(std::env::var_os(name).unwrap_or_default(), &install()?)))
 }
 
+/// Writes the library, for programs that are to be linked with it.
+pub fn write_library(dir: &Path) -> Result<()> {
+    let written = fs::create_dir_all(dir)
+        .map_err(Into::into)
+        .and_then(|()| put(dir, &dir.join("libplait.so")));
+    written.context(|| format!("cannot write libplait.so in {dir:?}"))
+}
+
+/// In one step, since running programs may have the old one mapped.
+fn put(dir: &Path, library: &Path) -> Result<()> {
+    let mut new = tempfile::NamedTempFile::new_in(dir)?;
+    new.write_all(LIBRARY)?;
+    new.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+    Ok(new.persist(library).map(drop).map_err(|failure| failure.error)?)
+}
+
 /// The library comes last, so that tools that watch `write` still see it.
 fn preloading(mut list: OsString, library: &Path) -> OsString {
     let ours = library.as_os_str().as_encoded_bytes();
@@ -80,10 +96,7 @@ fn install_in(place: &Path) -> Result<PathBuf> {
     }
     let library = dir.join(format!("{:08x}.so", crc32fast::hash(LIBRARY)));
     if !fs::read(&library).is_ok_and(|bytes| bytes == LIBRARY) {
-        let mut new = tempfile::NamedTempFile::new_in(&dir)?;
-        new.write_all(LIBRARY)?;
-        new.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
-        new.persist(&library).map_err(|failure| failure.error)?;
+        put(&dir, &library)?;
     }
     Ok(library)
 }

@@ -24,3 +24,4 @@ pub mod signals;
 mod status;
 pub mod survey;
 pub mod text;
+mod work;

@@ -118,6 +118,13 @@ impl Cluster {
         mpirun
     }
 
+    /// The same, of MPICH.
+    pub fn mpich(&self) -> Command {
+        let mut mpirun = self.command("mpirun.mpich");
+        mpirun.args(["-hosts", "127.0.0.1", "-iface", "lo"]).env("UCX_TLS", "self,sm");
+        mpirun
+    }
+
     #[track_caller]
     pub fn start_all(&self) {
         self.ranks.iter().for_each(Rank::spawn);

@@ -4,6 +4,7 @@
 
 #![no_std]
 
+pub mod calls;
 pub mod grant;
 pub mod ring;
 

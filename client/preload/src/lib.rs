@@ -1,12 +1,14 @@
 //! The library that `plait exec` preloads.
 //!
 //! The build script compiles this crate again with `cfg(preloaded)`, which exports the functions of
-//! `shim`. It has no allocator and needs only libc, so it loads fast and works in a signal handler.
+//! `shim` and `mpi`. It needs only libc, so it loads fast, and `shim` allocates nothing, so it works in a signal handler.
 //!
 //! Internal to plaitfs, with no stable API. Other programs use `plaitfs-client`.
 
 #![no_std]
 
+#[cfg_attr(not(preloaded), allow(dead_code))]
+mod mpi;
 #[cfg_attr(not(preloaded), allow(dead_code))]
 mod shim;
 

@@ -112,6 +112,15 @@ impl Journal {
         });
     }
 
+    pub(crate) fn note_late(&self, id: StreamId) {
+        self.inner.lock().with(id, |stream, _| stream.times_late += 1);
+    }
+
+    /// Rises whenever records of the stream may join their file after newer ones.
+    pub fn times_late(&self, id: StreamId) -> u64 {
+        self.inner.lock().with(id, |stream, _| stream.times_late).unwrap_or(0)
+    }
+
     pub(crate) fn set_error(&self, id: StreamId, error: Option<Error>) {
         self.inner.lock().with(id, |stream, _| stream.error = error);
         self.room.notify_all();

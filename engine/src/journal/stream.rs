@@ -146,6 +146,8 @@ pub struct Stream {
     pub merged: u64,
     pub file_len: u64,
     pub error: Option<Error>,
+    /// Counts the cuts that found records here, after an epoch that had gone on without the stream.
+    pub times_late: u64,
     /// When to wake the protocol: at so many pending bytes, or when the last handle closes.
     pub wake_at: Option<u64>,
     pub wake_on_close: bool,

@@ -40,7 +40,7 @@ async fn sum_up(
     env: &Env,
     members: &Members,
     &Cut { file, until, terms, .. }: &Cut,
-    &Marked { stream, mark, voided }: &Marked,
+    &Marked { stream, mark, missed, voided }: &Marked,
 ) -> Result<Option<Summary>> {
     let closed = Summary { stream, from: mark, ..Summary::default() };
     let Some(member) = members.live(file, stream) else {
@@ -87,6 +87,9 @@ async fn sum_up(
     let mut digests = Vec::new();
     let sum = |record| digest(&mut digests, record, terms.grain);
     let Run { from, len, more } = env.journal.describe(stream, from..to, (records, bytes), sum);
+    if missed && len > 0 {
+        env.journal.note_late(stream);
+    }
     let fetched = (1..=terms.inline).contains(&len).then(|| pack(env, &member, from, len, len));
     let fetched = OptionFuture::from(fetched).await.transpose()?;
     Ok(Some(Summary { stream, standing, from, digests, more, fetched, date, placed }))
@@ -94,7 +97,7 @@ async fn sum_up(
 
 /// How far each of the streams reaches, of those that have not ended.
 pub fn extents(env: &Env, members: &Members, file: File, streams: &[Marked]) -> Vec<Extent> {
-    let extent = |&Marked { stream, mark, voided }: &Marked| {
+    let extent = |&Marked { stream, mark, voided, .. }: &Marked| {
         let (member, backlog) = (members.live(file, stream)?, env.journal.backlog(stream)?);
         // A recovered stream may have gaps, and drafts that the first cut seals.
         let is_plain = stream.rank == env.me && voided.is_none() && !member.state.get().voided;

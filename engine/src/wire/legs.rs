@@ -38,7 +38,10 @@ fn difference(model: &Request, request: &Request) -> Option<Marked> {
         (Request::Extents(a, _), Request::Extents(b, streams)) => (a == b, streams),
         _ => return None,
     };
-    streams.first().copied().filter(|it| alike && streams.len() == 1 && it.voided.is_none())
+    streams
+        .first()
+        .copied()
+        .filter(|it| alike && streams.len() == 1 && !it.missed && it.voided.is_none())
 }
 
 pub fn serialize<S: Serializer>(legs: &[Leg], serializer: S) -> Result<S::Ok, S::Error> {
@@ -57,7 +60,12 @@ pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<Leg>,
         let request = match written {
             Written::Whole(request) => Some(*request),
             Written::Like(serial, mark) => {
-                let own = Marked { stream: StreamId { rank: to, serial }, mark, voided: None };
+                let own = Marked {
+                    stream: StreamId { rank: to, serial },
+                    mark,
+                    missed: false,
+                    voided: None,
+                };
                 legs.last().and_then(|last| with_streams(&last.request, vec![own]))
             }
         };

@@ -339,12 +339,13 @@ pub struct Terms {
 pub struct Marked {
     pub stream: StreamId,
     pub mark: u64,
+    pub missed: bool,
     pub voided: Option<Moment>,
 }
 
 impl From<&Member> for Marked {
-    fn from(&Member { stream, mark, voided, .. }: &Member) -> Self {
-        Self { stream, mark, voided }
+    fn from(&Member { stream, mark, missed, voided, .. }: &Member) -> Self {
+        Self { stream, mark, missed, voided }
     }
 }
 

@@ -18,6 +18,7 @@ pub fn main() -> ExitCode {
         Command::Doctor { mount } => return exit(doctor::run(&mount), 1),
         Command::Ordered(ordered) => return ordered.run(),
         Command::Take(take) => return exit(take.run(), 2),
+        Command::Work(work) => return exit(work.run(), 2),
         Command::Inspect(inspect) => return exit(inspect.run(), 2),
         Command::Run { mount, bypass, command } => {
             return exit(run::run(&mount, bypass, &command), run::FAILED);
@@ -38,6 +39,7 @@ pub fn main() -> ExitCode {
             locate::uncovered(&backing).and_then(|backing| profile::compare(&backing, json))
         }
         Command::Completions { shell } => manual::completions(shell),
+        Command::Library { dir } => exec::write_library(&dir),
         Command::ManPages { dir } => manual::man_pages(&dir),
         Command::Config(ConfigCommand::Show { mount }) => {
             mount.config().and_then(|config| print(config.show()))

@@ -16,6 +16,7 @@ pub(crate) use self::output::cannot_run;
 pub use self::output::{exit, invalid, print, warn};
 use crate::inspect::Inspect;
 use crate::sharing::{Ordered, Take};
+use crate::work::Work;
 
 const EXAMPLES: &str = "\
 On every node:
@@ -111,6 +112,12 @@ pub enum Command {
     Ordered(Ordered),
     /// Print a file's next lines, which no other caller in the cluster gets. Exits 1 if none are left
     Take(Take),
+    /// Run a command for each line of a file, on any number of nodes, until every line is done
+    ///
+    /// A line is done when its command has succeeded and its appends are durable. The lines of a worker
+    /// that dies are run again, by another or in a later job. The status is 0 when all lines are done, 1 if
+    /// some were given up, 2 on an error, and 126 or 127 if the command could not be run.
+    Work(Work),
     #[command(flatten)]
     Inspect(Inspect),
     /// Compare the profiles that ranks left with `profile = true`
@@ -160,6 +167,11 @@ pub enum Command {
     Completions {
         /// The shell that will read it
         shell: clap_complete::Shell,
+    },
+    /// Write libplait.so, which gives a program that is linked with it all that `plait exec` does
+    Library {
+        /// Where it goes, such as ~/.local/lib
+        dir: PathBuf,
     },
     /// Write the man pages
     ManPages {

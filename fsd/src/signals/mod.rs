@@ -17,32 +17,46 @@ use crate::cli;
 const FORWARDED: [Signal; 6] =
     [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
 
-/// Waits for a child, and passes on to it the signals that ask a job to stop or to save its state. They
-/// stay caught afterwards, so that they do not cut the merge short.
+/// Catches the signals that ask a job to stop or to save its state, and that of a child's end. They stay
+/// caught for good, so that they do not cut a merge short.
+pub fn catch() -> Result<SignalsInfo<WithOrigin>> {
+    Ok(SignalsInfo::new(FORWARDED.into_iter().chain([Signal::CHILD]).map(Signal::as_raw))?)
+}
+
+/// Waits for a child, and passes on to it the signals that come meanwhile.
 pub fn forwarding_signals(start: impl FnOnce() -> Result<Child>) -> Result<ExitStatus> {
-    let caught = FORWARDED.into_iter().chain([Signal::CHILD]).map(Signal::as_raw);
-    let mut signals = SignalsInfo::<WithOrigin>::new(caught)?;
+    let mut signals = catch()?;
     let mut child = start()?;
-    let pid = Pid::from_child(&child);
-    // After the child, so that it has no signal that the child was too young for. Without it a signal may
-    // come twice, which is better than never.
-    let start_witness = |_| Witness::start().inspect_err(|error| cli::warn(error)).ok();
-    let mut witness = std::env::var_os("SLURM_STEP_ID").and_then(start_witness);
+    // After the child, so that its witness has no signal that the child was too young for.
+    let mut relay = Relay::start();
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
         for origin in signals.wait() {
-            if let Some(signal) =
-                FORWARDED.into_iter().find(|signal| signal.as_raw() == origin.signal)
-                && !witness
-                    .as_mut()
-                    .is_some_and(|witness| was_for_whole_step(witness, signal, &origin))
-                && !was_typed(signal, pid)
-            {
-                let _ = kill_process(pid, signal);
+            relay.pass_on(&origin, &[Pid::from_child(&child)]);
+        }
+    }
+}
+
+pub struct Relay(Option<Witness>);
+
+impl Relay {
+    /// Without a witness a signal may come twice, which is better than never.
+    pub fn start() -> Self {
+        let start_witness = |_| Witness::start().inspect_err(|error| cli::warn(error)).ok();
+        Self(std::env::var_os("SLURM_STEP_ID").and_then(start_witness))
+    }
+
+    /// Sends a signal to those children that have not had it. None if it is not one to pass on.
+    pub fn pass_on(&mut self, origin: &Origin, children: &[Pid]) -> Option<Signal> {
+        let signal = FORWARDED.into_iter().find(|signal| signal.as_raw() == origin.signal)?;
+        if !self.0.as_mut().is_some_and(|witness| was_for_whole_step(witness, signal, origin)) {
+            for child in children.iter().filter(|child| !was_typed(signal, **child)) {
+                let _ = kill_process(*child, signal);
             }
         }
+        Some(signal)
     }
 }
 

@@ -7,7 +7,7 @@ mod append;
 mod descriptors;
 mod lanes;
 mod stdio;
-mod sys;
+pub(crate) mod sys;
 
 use core::ffi::{c_char, c_int, c_long, c_uint, c_void};
 
@@ -99,7 +99,7 @@ fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
 macro_rules! export {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[cfg_attr(preloaded, unsafe(no_mangle))]
-        unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
             // SAFETY: see above.
             unsafe { $body }
         }

@@ -95,7 +95,9 @@ pub struct Rights {
 pub struct Statx {
     before_mode: [u32; 7],
     pub mode: u16,
-    before_device: [u64; 13],
+    inode: u64,
+    pub size: u64,
+    before_device: [u64; 11],
     pub device_major: u32,
     pub device_minor: u32,
     rest: [u64; 14],
@@ -105,7 +107,7 @@ pub struct Statx {
 #[repr(C)]
 pub struct LoadedObject {
     pub base: usize,
-    name: *const c_char,
+    pub name: *const c_char,
     pub segments: *const Segment,
     pub count: u16,
 }
@@ -190,6 +192,7 @@ fn structures_are_those_of_libc() {
     assert_eq!(SYS_CLOSE, libc::SYS_close);
     assert_eq!(size_of::<Statx>(), size_of::<libc::statx>());
     assert_eq!(offset_of!(Statx, mode), offset_of!(libc::statx, stx_mode));
+    assert_eq!(offset_of!(Statx, size), offset_of!(libc::statx, stx_size));
     assert_eq!(offset_of!(Statx, device_major), offset_of!(libc::statx, stx_dev_major));
     assert_eq!(offset_of!(LoadedObject, count), offset_of!(libc::dl_phdr_info, dlpi_phnum));
     assert_eq!(size_of::<Segment>(), size_of::<libc::Elf64_Phdr>());

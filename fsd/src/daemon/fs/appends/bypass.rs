@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 
+use plaitfs_engine::format::Writer;
 use plaitfs_engine::journal::Applicant;
 use plaitfs_engine::{FileKey, Result};
 use plaitfs_lanes::grant::{Message, Request, socket_name};
@@ -27,12 +28,16 @@ impl Appends {
         let suits = !handle.node.is_privileged() && caller.thread != 0;
         let (_, stream) = handle.stream().filter(|_| suits).ok_or(Errno::PERM)?;
         self.call_has_returned(&caller, &handle.node);
+        let task = handle.task();
         let applicant = Applicant {
             stream,
             handle: handle.id,
-            records: handle.records,
+            records: handle.records(),
             process: self.writers.process(&caller),
-            writer: Box::new(move || caller.identify()),
+            writer: Box::new(move || {
+                let writer = caller.identify();
+                Writer { task: task.or(writer.task), ..writer }
+            }),
         };
         let (grant, lane) = self.journal.grant(request, applicant)?;
         if let Some(lane) = lane {

@@ -5,6 +5,7 @@ mod calls;
 mod cursor;
 mod probes;
 mod pulse;
+mod tasks;
 mod writers;
 
 use std::fs::File;
@@ -12,11 +13,12 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use plaitfs_config::Records;
+use plaitfs_engine::format::Writer;
 use plaitfs_engine::journal::{Append, Journal, Refusal, Source, Tally};
 use plaitfs_engine::protocol::{Command, Outcome};
 use plaitfs_engine::{Calendar, Error, FileKey, Result, Stamp, StreamId, Watch, access};
@@ -63,6 +65,8 @@ pub struct Appender {
     last_pid: AtomicU32,
     /// Of the records that a sync must report as set aside.
     watch: Watch,
+    /// Set if it serves an MPI task: who that is, and how often the stream had been late by then.
+    task: OnceLock<(Writer, u64)>,
 }
 
 /// A file's end, as this rank's writers know it.
@@ -184,8 +188,8 @@ impl Appends {
             cursors.retain(|other| other.strong_count() > 0);
             cursors.push(Arc::downgrade(cursor));
         }
-        let (route, last_pid) = Default::default();
-        Appender { id, node, records, route, cursor, last_pid, watch }
+        let (route, last_pid, task) = Default::default();
+        Appender { id, node, records, route, cursor, last_pid, watch, task }
     }
 
     /// Registers this rank as one of the file's writers, unless it is already.
@@ -358,7 +362,7 @@ impl Appends {
     ) -> Result<(), E> {
         let (bytes, node) = (piece.bytes.as_ref(), &handle.node);
         let stamp = Stamp::now();
-        let writer = self.writers.writer(caller, piece.process, stamp);
+        let writer = handle.attribute(self.writers.writer(caller, piece.process, stamp));
         let last = tail(node).last_call.lock().clone();
         let (continues, more, mut call) = self.calls.examine(caller, last.as_ref(), bytes.len());
         let source = Source { handle: handle.id, process: piece.process };
@@ -368,7 +372,7 @@ impl Appends {
         if stretches.is_some() {
             self.seal_before(handle, source, (writer.pid, piece.offset));
         }
-        let (records, date) = (handle.records, self.calendar().now());
+        let (records, date) = (handle.records(), self.calendar().now());
         let mut append =
             Append { source, writer, records, stamp, date, stretches, bytes, continues, more };
         take(&mut append, &mut call)?;

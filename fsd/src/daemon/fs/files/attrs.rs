@@ -72,9 +72,12 @@ impl Files {
         exact.and_then(Result::ok).unwrap_or_else(|| self.attr_with(view, tally))
     }
 
+    pub fn has_lazy_size(&self, node: &Node) -> bool {
+        self.rules.size(&self.names.path(node)) == Size::Lazy
+    }
+
     /// With every reachable rank's records, and the caller's own partial lines.
     fn exact_attr(&self, caller: &Caller, view: &View) -> Result<Attr> {
-        let is_lazy = || self.rules.size(&self.names.path(&view.node)) == Size::Lazy;
         let (mut tally, ask) = self.appends.size(view);
         // The attributes may be from the middle of an epoch that has since finished.
         let outdated = match ask {
@@ -82,7 +85,7 @@ impl Files {
             _ if !view.listing.is_active() => {
                 view.listing.head().is_some() && view.stat.stx_nlink > 1
             }
-            Some(_) if is_lazy() => return Ok(self.attr(view)),
+            Some(_) if self.has_lazy_size(&view.node) => return Ok(self.attr(view)),
             Some(measure) => {
                 let Outcome::Measured(measured) = self.waits.command(caller, measure)? else {
                     unreachable!("see Command::Measure")

@@ -64,8 +64,15 @@ impl Sharing {
     /// Answers the client library.
     pub fn call(&self, caller: &Caller, handle: u64, call: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        let mut answered =
-            || self.answer(caller, &*self.files.handle(handle)?, wire::decode(call)?, &mut bytes);
+        let rest = call.get(wire::LEN..).unwrap_or_default();
+        let mut answered = || {
+            self.answer(
+                caller,
+                &*self.files.handle(handle)?,
+                (wire::decode(call)?, rest),
+                &mut bytes,
+            )
+        };
         let answer = match answered() {
             Ok(span) => span.map_or(Answer::Pending, Answer::Done),
             Err(error) => Answer::failed(error.errno(), &error.to_string()),
@@ -77,7 +84,7 @@ impl Sharing {
         &self,
         caller: &Caller,
         handle: &Handle,
-        call: Call,
+        (call, rest): (Call, &[u8]),
         bytes: &mut Vec<u8>,
     ) -> Result<Option<Span>> {
         let reads = matches!(
@@ -109,6 +116,18 @@ impl Sharing {
             Call::Read { group, share, view } => {
                 return self.offer_read(caller, handle, group, share, view);
             }
+            // A task's appends are ordered by asking for the size.
+            Call::Task(_) if self.files.has_lazy_size(&handle.node) => {
+                return Err(invalid("the file's size is lazy"));
+            }
+            Call::Task(task) => self.appends.serve_task(caller, &handle.appender, task),
+            Call::Rows(_) if handle.access == rustix::fs::OFlags::RDONLY => {
+                return Err(Errno::BADF.into());
+            }
+            Call::Rows(rows) => {
+                self.appends.append_rows(caller, &handle.appender, (&rows, rest))?
+            }
+            Call::Late => span.count = self.appends.late_since_task(&handle.appender),
             Call::Wait => return state(handle).await_round(false),
             Call::Cancel => return state(handle).await_round(true),
         }

@@ -60,6 +60,7 @@ pub struct Backing {
     pub(super) state: OwnedFd,
     pub(super) audience: Audience,
     pub(super) magic: u64,
+    is_ceph_fuse: bool,
     /// With its text. Both are kept once read, so that they can be put back after a purge.
     pub(super) description: OnceLock<(Description, Vec<u8>)>,
     pub(super) key: OnceLock<[u8; 32]>,
@@ -104,8 +105,20 @@ impl Backing {
         // What was looked at may have been replaced since.
         let (audience, state) = (audience_of(&path, &state.metadata()?, group)?, state.into());
         let magic = rustix::fs::fstatfs(&root)?.f_type as u64;
+        let has = |name| rustix::fs::fgetxattr(&root, name, &mut [0_u8; 32]).is_ok();
+        let is_ceph_fuse = magic == FUSE_MAGIC && has("ceph.dir.entries");
         let (description, key, copies_in_vain) = Default::default();
-        let backing = Self { path, root, state, audience, magic, description, key, copies_in_vain };
+        let backing = Self {
+            path,
+            root,
+            state,
+            audience,
+            magic,
+            is_ceph_fuse,
+            description,
+            key,
+            copies_in_vain,
+        };
         backing.read_description().map(|()| backing)
     }
 
@@ -181,9 +194,10 @@ impl Backing {
     }
 
     /// The flags with which a file's contents bypass this client's cache, where that is needed. An NFS
-    /// client would widen a write to its cached page, over other ranks' bytes.
+    /// client would widen a write to its cached page, over other ranks' bytes. `ceph-fuse` can go on
+    /// showing a page that was read before another rank had filled it.
     pub fn uncached(&self) -> OFlags {
-        if self.magic == NFS_MAGIC { OFlags::DIRECT } else { OFlags::empty() }
+        if self.magic == NFS_MAGIC || self.is_ceph_fuse { OFlags::DIRECT } else { OFlags::empty() }
     }
 }
 

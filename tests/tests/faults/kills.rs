@@ -69,7 +69,8 @@ fn random_kills_and_suspensions_lose_no_acknowledged_record() {
 
     let bytes = fs::read(cluster.main_file(FILE)).unwrap();
     let records = audit(&bytes, &writers, |progress| &progress.acknowledged);
-    assert!(bytes.starts_with(&seen), "bytes that had been read have changed");
+    let changed = (0..seen.len()).find(|at| bytes.get(*at) != Some(&seen[*at]));
+    assert_eq!(changed.map(|at| (at, seen[at])), None, "a byte that had been read has changed");
     for rank in 0..RANKS {
         let writers = records.iter().map(|record| record.writer);
         let in_order = writers.filter(|writer| rank_of_writer[*writer] == rank).is_sorted();

@@ -12,7 +12,7 @@ use plaitfs_tests::{Cluster, Rank};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::job::WRITERS;
-use crate::measure::{Effort, median, median_of, ranks, timed};
+use crate::measure::{Effort, clear, median, median_of, ranks, timed};
 use crate::table::{Table, Target};
 
 const BUSY_MIB: Target = Target::AtMost(256.0);
@@ -99,12 +99,18 @@ pub fn many_files(effort: Effort) -> Table {
         let sync_disk = || rustix::fs::syncfs(File::open(&rank.backing).unwrap()).unwrap();
         // Neither side pays for removing the last one's files.
         sync_disk();
-        if !on_plait {
-            return (0.0, fill_files(count, &rank.backing, &rank.backing, sync_disk));
-        }
-        rank.start();
-        let sync = || assert!(rank.plait("sync").status().unwrap().success());
-        peak_memory(&cluster, || fill_files(count, &rank.mountpoint, &rank.backing, sync))
+        let run = if *on_plait {
+            rank.start();
+            let sync = || assert!(rank.plait("sync").status().unwrap().success());
+            let run =
+                peak_memory(&cluster, || fill_files(count, &rank.mountpoint, &rank.backing, sync));
+            rank.kill();
+            run
+        } else {
+            (0.0, fill_files(count, &rank.backing, &rank.backing, sync_disk))
+        };
+        clear(&rank.backing);
+        run
     });
     let [ours, local] = [0, 1].map(|side| median_of(runs[side].iter().map(|run| run.1).collect()));
     let peak = median_of(runs[0].iter().map(|run| run.0).collect());

@@ -1,5 +1,7 @@
 //! Runs the sides of a comparison in turn, and takes medians.
 
+use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -92,6 +94,15 @@ pub fn timed(job: impl FnOnce()) -> Duration {
     let start = Instant::now();
     job();
     start.elapsed()
+}
+
+/// Removes most of what is below a directory, many entries at a time. Where the disk discards each freed
+/// block at once, doing that one by one takes longer than the measurement.
+pub fn clear(dir: &Path) {
+    let script = r#"for kind in f d; do
+        find "$0" -mindepth 1 -type $kind '(' -type f -o -empty ')' -print0 | xargs -0r -P 16 -n 200 rm -d
+    done"#;
+    assert!(Command::new("sh").args(["-ec", script]).arg(dir).status().unwrap().success());
 }
 
 /// Ranks with default settings, on the local disk that the peers use too.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use plaitfs_tests::Run;
 
-use crate::measure::{Effort, Side, fresh_name, ranks, timed};
+use crate::measure::{Effort, Side, clear, fresh_name, ranks, timed};
 use crate::table::{Table, Target};
 
 /// bindfs keeps names for a second. A person's next command comes later than that.
@@ -59,12 +59,15 @@ pub fn jobs(effort: Effort) -> Table {
         let name = format!("{name}: {ours:.2} s, and bindfs {theirs:.2} s");
         (name, ours / theirs, "x", Target::AtMost(1.5))
     };
-    Table::figures(
+    let table = Table::figures(
         &format!("Time over bindfs's, in a tree of {files} files of 2 KiB."),
         &[
             figures("untar it", &untar),
             figures("`git status`", &status),
             figures(&format!("read one file {reads} times from Python"), &reread),
         ],
-    )
+    );
+    cluster[0].unmount();
+    places.into_iter().for_each(|(_, beneath)| clear(beneath));
+    table
 }

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 
 use self::backlog::Backlog;
 use self::pending::Pending;
-use self::readers::{Readers, THREADS};
+use self::readers::{Blocking, Readers, THREADS};
 use self::replies::Answer;
 use crate::fs::{Caller, Fs};
 
@@ -62,9 +62,9 @@ impl Adapter {
         job: impl FnOnce(&Fs, &Caller) -> Result<T> + Send + 'static,
     ) {
         self.readers.begin(request.pid(), 0);
-        let here = |(reply, job)| self.serve_here(request, reply, job);
-        if let Err((reply, job)) = self.readers.try_here((reply, job), here) {
-            self.serve_aside(request, reply, job);
+        match self.readers.may_block() {
+            Some(blocking) => self.serve_here(request, reply, blocking, job),
+            None => self.serve_aside(request, reply, job),
         }
         self.readers.end();
     }
@@ -73,11 +73,12 @@ impl Adapter {
         &self,
         request: &Request,
         reply: R,
+        blocking: Blocking<'_>,
         job: impl FnOnce(&Fs, &Caller) -> Result<T>,
     ) {
         let caller = caller(request);
         self.pending.enter(caller, reply);
-        self.pending.finish::<R, T>(&self.fs, &caller, job(&self.fs, &caller));
+        self.pending.finish::<R, T>(&self.fs, &caller, job(&self.fs, &caller), Some(blocking));
     }
 
     fn serve_aside<R: Answer<T>, T>(
@@ -93,7 +94,7 @@ impl Adapter {
         pending.enter(caller, reply);
         self.spawn(move |fs| {
             let outcome = fs.waits.ensure_awaited(&caller).and_then(|()| job(fs, &caller));
-            pending.finish::<R, T>(fs, &caller, outcome);
+            pending.finish::<R, T>(fs, &caller, outcome, None);
         });
     }
 
@@ -104,8 +105,9 @@ impl Adapter {
             job(fs);
             drop(close);
         };
-        if let Err(job) = self.readers.try_here(job, |job| job(&self.fs)) {
-            self.spawn(job);
+        match self.readers.may_block() {
+            Some(_blocking) => job(&self.fs),
+            None => self.spawn(job),
         }
         self.readers.end();
     }

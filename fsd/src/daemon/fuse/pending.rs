@@ -12,6 +12,7 @@ use fuser::Errno;
 use parking_lot::Mutex;
 use plaitfs_engine::Result;
 
+use super::readers::Blocking;
 use super::replies::{Answer, Refuse};
 use crate::fs::{Caller, Fs};
 
@@ -53,12 +54,19 @@ impl Pending {
     }
 
     /// Sends an outcome, or takes back what it has made if the request has been answered.
-    pub fn finish<R: Answer<T>, T>(&self, fs: &Fs, caller: &Caller, outcome: Result<T>) {
+    pub fn finish<R: Answer<T>, T>(
+        &self,
+        fs: &Fs,
+        caller: &Caller,
+        outcome: Result<T>,
+        blocking: Option<Blocking<'_>>,
+    ) {
         if outcome.as_ref().is_err_and(|error| error.errno() == rustix::io::Errno::STALE) {
             fs.names.expect_retry(caller);
         }
         let waiting = self.waiting.lock().remove(&caller.request);
         if let Some(Waiting { reply, .. }) = waiting {
+            drop(blocking);
             let reply: Box<dyn Any> = reply;
             return reply.downcast::<R>().expect("it was entered as this").answer(fs, outcome);
         }

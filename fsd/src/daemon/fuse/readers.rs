@@ -53,6 +53,15 @@ pub struct Readers {
     pub device: OnceLock<Weak<OwnedFd>>,
 }
 
+/// A thread's leave to block. It is given up before the reply, whose caller may take the thread's core.
+pub struct Blocking<'a>(&'a Readers, Pid);
+
+impl Drop for Blocking<'_> {
+    fn drop(&mut self) {
+        self.0.away.lock().blocked.retain(|thread| *thread != self.1);
+    }
+}
+
 /// Whether the kernel has a request that no thread has read. None if that cannot be told.
 pub fn has_request(device: &OwnedFd) -> Option<bool> {
     let mut polled = [PollFd::new(device, PollFlags::IN)];
@@ -61,20 +70,14 @@ pub fn has_request(device: &OwnedFd) -> Option<bool> {
 }
 
 impl Readers {
-    /// Runs `here` if this thread may block. Otherwise gives `state` back.
-    pub fn try_here<S>(&self, state: S, here: impl FnOnce(S)) -> Result<(), S> {
-        let me = ME.with(Pid::clone);
-        {
-            let mut away = self.away.lock();
-            away.awaited.retain(|thread| *thread != me);
-            if away.blocked.len() + 1 >= THREADS {
-                return Err(state);
-            }
+    /// None if this is the last thread that is free.
+    pub fn may_block(&self) -> Option<Blocking<'_>> {
+        let (me, mut away) = (ME.with(Pid::clone), self.away.lock());
+        away.awaited.retain(|thread| *thread != me);
+        (away.blocked.len() + 1 < THREADS).then(|| {
             away.blocked.push(me);
-        }
-        here(state);
-        self.away.lock().blocked.retain(|thread| *thread != me);
-        Ok(())
+            Blocking(self, me)
+        })
     }
 
     /// Call it before a request is served, with its caller and the node that it writes to. Either may be zero.

@@ -305,12 +305,11 @@ impl Filesystem for Adapter {
             reply.answer(&self.fs, outcome.map(|()| len));
             return self.readers.end();
         }
-        let here = |reply| {
-            self.serve_here(request, reply, |fs, caller| {
+        if let Some(blocking) = self.readers.may_block() {
+            self.serve_here(request, reply, blocking, |fs, caller| {
                 fs.files.write(caller, &piece).map(|()| len)
-            })
-        };
-        if let Err(reply) = self.readers.try_here(reply, here) {
+            });
+        } else {
             let piece = piece.to_owned();
             self.serve_aside(request, reply, move |fs, caller| {
                 fs.files.write(caller, &piece).map(|()| len)
@@ -340,7 +339,7 @@ impl Filesystem for Adapter {
         pending.enter(caller, reply);
         self.close(move |fs| {
             let unlocked = fs.locks.unlock_closed(&caller, locks);
-            pending.finish::<ReplyEmpty, ()>(fs, &caller, flushed.and(unlocked));
+            pending.finish::<ReplyEmpty, ()>(fs, &caller, flushed.and(unlocked), None);
         });
     }
 

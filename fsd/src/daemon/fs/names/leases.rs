@@ -27,7 +27,7 @@ const SLOWEST_LOOKUP: Duration = Duration::from_millis(10);
 const OUTWAIT: Duration = Duration::from_millis(100);
 
 /// A directory is busy once it has been looked up so often, with no longer gap than that.
-const BUSY_LOOKUPS: u32 = 4;
+const BUSY_LOOKUPS: u32 = 3;
 const BUSY_GAP: Duration = Duration::from_millis(20);
 const MAX_FLAGS: usize = 256;
 /// Beacons are below this byte.

@@ -16,7 +16,7 @@ def flagged(inode):
     fcntl.lockf(board, fcntl.LOCK_UN, 1, 2 ** 62 + inode)
 def make_busy(path):
     while not flagged(os.stat(path).st_ino): pass
-    for _ in range(3): inode = os.stat(path).st_ino
+    for _ in range(8): inode = os.stat(path).st_ino
     return inode
 for number in range(3):
     here, there = (f'mount{rank}/{number}' for rank in (0, 1))

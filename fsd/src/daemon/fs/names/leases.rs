@@ -14,7 +14,7 @@ use plaitfs::locate::{LockKind, Reach, filesystem_of};
 use plaitfs_engine::backing::Backing;
 use plaitfs_engine::{Result, Stamp};
 
-use super::identity::Seen;
+use super::identity::{Identity, Seen};
 use super::nodes::stat_at;
 use super::ranges::{Range, board, conflict, set_lock};
 use super::views::View;
@@ -27,7 +27,7 @@ const SLOWEST_LOOKUP: Duration = Duration::from_millis(10);
 const OUTWAIT: Duration = Duration::from_millis(100);
 
 /// A directory is busy once it has been looked up so often, with no longer gap than that.
-const BUSY_LOOKUPS: u32 = 3;
+const BUSY_LOOKUPS: u32 = 4;
 const BUSY_GAP: Duration = Duration::from_millis(20);
 const MAX_FLAGS: usize = 256;
 /// Beacons are below this byte.
@@ -37,6 +37,8 @@ const FIRST_BYTE: u64 = 1 << 62;
 pub type Bustle = Mutex<(Stamp, u32)>;
 
 struct Flag {
+    /// A later directory with its inode number is not busy for that.
+    dir: Identity,
     raised: Stamp,
     used: Stamp,
 }
@@ -61,14 +63,14 @@ fn byte_of(inode: u64) -> u64 {
 }
 
 impl Flags {
-    fn raise(&mut self, backing: &Backing, byte: u64) -> Result<()> {
+    fn raise(&mut self, backing: &Backing, byte: u64, dir: Identity) -> Result<()> {
         let board = match &mut self.board {
             Some(board) => board,
             none => none.insert(board(backing)?),
         };
         set_lock(board, libc::F_RDLCK, Range::byte(byte))?;
         let now = Stamp::now();
-        self.by_byte.insert(byte, Flag { raised: now, used: now });
+        self.by_byte.insert(byte, Flag { dir, raised: now, used: now });
         Ok(())
     }
 
@@ -96,7 +98,7 @@ impl Leases {
             (self.possible && node.is_dir() && mirror.is_none()).then(|| self.flags.try_lock());
         let Some(mut flags) = flags.flatten() else { return Duration::ZERO };
         let (byte, now) = (byte_of(node.inode), Stamp::now());
-        if let Some(flag) = flags.by_byte.get_mut(&byte) {
+        if let Some(flag) = flags.by_byte.get_mut(&byte).filter(|flag| flag.dir == node.identity) {
             flag.used = now;
             let sound = flag.raised < started && now.since(started) < SLOWEST_LOOKUP;
             return if sound { LEASE } else { Duration::ZERO };
@@ -110,7 +112,7 @@ impl Leases {
             }
             if flags.by_byte.len() < MAX_FLAGS {
                 // Without its flag, a directory is only slower.
-                let _ = flags.raise(&self.backing, byte);
+                let _ = flags.raise(&self.backing, byte, node.identity);
             }
         }
         Duration::ZERO

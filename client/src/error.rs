@@ -19,6 +19,7 @@ pub enum Error {
     #[error("the handle is not open for writing")]
     ReadOnly,
     /// An ordered call or `read_at_all`, while the handle's last is running or has yet to be waited for.
+    /// Only started ordered writes, in one group, may be open together.
     #[error("a collective call is already open on this handle")]
     CollectiveOpen,
     /// An ordered call, with no group given and no launcher to ask.
@@ -45,4 +46,27 @@ pub enum Error {
     /// The mount, its backing, or the caller's own reader or writer failed.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl Error {
+    /// The same failure, for another request.
+    pub(crate) fn duplicate(&self) -> Self {
+        match self {
+            Self::NotOnMount => Self::NotOnMount,
+            Self::WriteOnly => Self::WriteOnly,
+            Self::ReadOnly => Self::ReadOnly,
+            Self::CollectiveOpen => Self::CollectiveOpen,
+            Self::NoGroup => Self::NoGroup,
+            Self::Invalid(message) => Self::Invalid(message.clone()),
+            Self::Refused(message) => Self::Refused(message.clone()),
+            Self::TimedOut(message) => Self::TimedOut(message.clone()),
+            Self::Uncertain(message) => Self::Uncertain(message.clone()),
+            Self::Cancelled => Self::Cancelled,
+            Self::TooManyRequests => Self::TooManyRequests,
+            Self::Io(error) => Self::Io(match error.raw_os_error() {
+                Some(errno) => io::Error::from_raw_os_error(errno),
+                None => io::Error::new(error.kind(), error.to_string()),
+            }),
+        }
+    }
 }

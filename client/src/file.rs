@@ -2,12 +2,15 @@
 
 use std::io::{BufReader, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use std::thread;
+
+use parking_lot::Mutex;
 
 use crate::handle::{COPY_LEN, Handle};
 use crate::queue::Queue;
+use crate::series::Series;
 use crate::{Amount, Error, Group, Request, Result, Share, View};
 
 /// What a handle may do. Both modes that write create the file if need be, and never truncate it.
@@ -25,22 +28,17 @@ pub enum Mode {
 ///
 /// Its calls take effect in the order in which they were made, blocking or not, except that later calls
 /// do not wait for a collective one: an ordered read or write, or [`File::read_at_all`]. Only one of
-/// those may be open at a time. Dropping the handle waits for the other calls that it has started.
+/// those may be open at a time, but for [started ordered writes](File::start_write_ordered). Dropping the
+/// handle waits for the other calls that it has started.
 #[derive(Debug)]
 pub struct File {
     handle: Handle,
     queue: Queue,
-    collective: Arc<AtomicBool>,
+    collective: Mutex<Weak<Open>>,
 }
 
-/// A collective call is open for as long as this lives.
-struct Open(Arc<AtomicBool>);
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        self.0.store(false, Ordering::Release);
-    }
-}
+/// A collective call is open for as long as this lives. Started ordered writes share one.
+struct Open(Option<Arc<Series>>);
 
 /// For the blocking calls, which nothing can cancel.
 static NEVER: AtomicBool = AtomicBool::new(false);
@@ -49,7 +47,7 @@ impl File {
     /// Opens a file. It is not collective: each task opens the file when it likes.
     pub fn open(path: impl AsRef<Path>, mode: Mode) -> Result<Self> {
         let handle = Handle::open(path.as_ref(), mode)?;
-        Ok(Self { handle, queue: Queue::default(), collective: Arc::default() })
+        Ok(Self { handle, queue: Queue::default(), collective: Mutex::default() })
     }
 
     /// Sets the group of the ordered calls. Without one, they use [`Group::from_env`].
@@ -73,14 +71,13 @@ impl File {
     /// group's tasks are in the file, together and in task order, and on stable storage.
     pub fn write_ordered(&self, part: &[u8]) -> Result<()> {
         let (handle, _open) = (self.writer()?, self.open_collective()?);
-        self.in_turn(handle).write_ordered(part, &NEVER)
+        self.in_turn(handle).write_ordered(part)
     }
 
     /// Like [`File::write_ordered`], for a part that need not fit in memory.
     pub fn write_ordered_from(&self, part: impl Read) -> Result<()> {
         let (handle, _open) = (self.writer()?, self.open_collective()?);
-        self.in_turn(handle)
-            .write_ordered(BufReader::with_capacity(COPY_LEN as usize, part), &NEVER)
+        self.in_turn(handle).write_ordered(BufReader::with_capacity(COPY_LEN as usize, part))
     }
 
     /// Takes what comes next at the shared pointer. It is empty if nothing is left.
@@ -136,11 +133,21 @@ impl File {
         self.start(self.writer()?, move |handle| handle.write_shared(&bytes))
     }
 
-    /// Starts [`File::write_ordered`].
+    /// Starts [`File::write_ordered`]. More may be started before this one is waited for: each is the task's
+    /// part of the next round, and rounds that all the tasks have started land together, which is far faster.
+    ///
+    /// If one fails or is cancelled, the later ones fail too, since each would join the wrong round. So does
+    /// any that is started before all of them have been waited for or dropped.
     pub fn start_write_ordered(&self, part: Vec<u8>) -> Result<Request<()>> {
-        self.start_collective(self.writer()?, move |handle, cancelled| {
-            handle.write_ordered(&part[..], cancelled)
-        })
+        let (open, series) = self.open_series(self.writer()?)?;
+        let running = open.clone();
+        let work = move |_: &AtomicBool| {
+            drop(running);
+            Ok(())
+        };
+        let (request, shared) = Request::new(Box::new(work), Some(open));
+        let queued = series.clone();
+        series.admit(|| self.queue.push(move || queued.push(part, shared))).map(|()| request)
     }
 
     /// Starts [`File::read_shared`].
@@ -187,11 +194,23 @@ impl File {
         handle
     }
 
-    fn open_collective(&self) -> Result<Open> {
-        if self.collective.swap(true, Ordering::Acquire) {
+    fn open_collective(&self) -> Result<Arc<Open>> {
+        let (mut last, open) = (self.collective.lock(), Arc::new(Open(None)));
+        if last.upgrade().is_some() {
             return Err(Error::CollectiveOpen);
         }
-        Ok(Open(self.collective.clone()))
+        *last = Arc::downgrade(&open);
+        Ok(open)
+    }
+
+    /// Joins the ordered writes that are open, if there are any.
+    fn open_series(&self, handle: &Handle) -> Result<(Arc<Open>, Arc<Series>)> {
+        let mut last = self.collective.lock();
+        let open =
+            last.upgrade().unwrap_or_else(|| Arc::new(Open(Some(Series::new(handle.clone())))));
+        *last = Arc::downgrade(&open);
+        let series = open.0.clone().filter(|series| series.is_for(&handle.group));
+        Ok((open, series.ok_or(Error::CollectiveOpen)?))
     }
 
     fn start<T: Send + 'static>(
@@ -209,7 +228,7 @@ impl File {
         handle: &Handle,
         call: impl FnOnce(&Handle, &AtomicBool) -> Result<T> + Send + 'static,
     ) -> Result<Request<T>> {
-        let (handle, open) = (handle.clone(), Arc::new(self.open_collective()?));
+        let (handle, open) = (handle.clone(), self.open_collective()?);
         let running = open.clone();
         let work = move |cancelled: &AtomicBool| {
             let _running = running;

@@ -17,6 +17,9 @@ use crate::{Amount, Error, Group, Mode, Result, Share, View};
 pub const COPY_LEN: u64 = 1 << 20;
 const LINE_SEARCH: usize = 16 << 10;
 
+/// Says whether the caller has lost interest.
+type Cancelled<'a> = &'a dyn Fn() -> bool;
+
 /// An open file, with the view and group that it had when a call was made.
 #[derive(Clone, Debug)]
 pub struct Handle {
@@ -62,6 +65,36 @@ fn read_fully(file: &File, buffer: &mut [u8], offset: u64) -> Result<usize> {
     Ok(filled)
 }
 
+/// Writes to a part, which has so much `room` before it must be staged.
+fn fill(
+    file: &File,
+    mut source: impl BufRead,
+    room: &mut usize,
+    cancelled: Cancelled,
+) -> Result<()> {
+    loop {
+        let bytes = match source.fill_buf() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            bytes => bytes?,
+        };
+        if cancelled() {
+            return Err(Error::Cancelled);
+        }
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        if *room == 0 {
+            ask(file, &Call::Stage)?;
+            *room = CHUNK;
+        }
+        // Not the C library's `write`, which `plait exec` would send to the journal.
+        let written =
+            rustix::io::write(file, &bytes[..bytes.len().min(*room)]).map_err(io::Error::from)?;
+        source.consume(written);
+        *room -= written;
+    }
+}
+
 impl Handle {
     pub fn open(path: &Path, mode: Mode) -> Result<Self> {
         // Nothing is created anywhere else.
@@ -86,7 +119,7 @@ impl Handle {
         self.files.mode
     }
 
-    fn collective(&self) -> Result<&File> {
+    pub fn collective(&self) -> Result<&File> {
         let Files { mode, plain, collective } = &*self.files;
         if let Some(file) = collective.get() {
             return Ok(file);
@@ -95,7 +128,7 @@ impl Handle {
         Ok(collective.get_or_init(|| file))
     }
 
-    fn group(&self) -> Result<Group> {
+    pub fn group(&self) -> Result<Group> {
         self.group.clone().map_or_else(Group::from_env, Ok)
     }
 
@@ -167,34 +200,45 @@ impl Handle {
         Ok(taken.count)
     }
 
-    pub fn write_ordered(&self, mut part: impl BufRead, cancelled: &AtomicBool) -> Result<()> {
+    pub fn write_ordered(&self, part: impl BufRead) -> Result<()> {
         let (group, file) = (self.group()?, self.collective()?);
         ask(&self.files.plain, &Call::Seal)?;
         ask(file, &Call::Begin)?;
-        let mut room = CHUNK;
-        let mut fill = || loop {
-            let bytes = match part.fill_buf() {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                bytes => bytes?,
+        self.offer(group, [part], &|| false).map(drop)
+    }
+
+    /// Offers the parts of several rounds in a row. Gives how many of the first have landed: one or more.
+    pub fn write_run(&self, group: Group, run: &[&[u8]], cancelled: Cancelled) -> Result<usize> {
+        let file = self.collective()?;
+        ask(&self.files.plain, &Call::Seal)?;
+        if let [part] = run {
+            ask(file, &Call::Begin)?;
+            return self.offer(group, [*part], cancelled).map(|_| 1);
+        }
+        wire::begin_run(file, run)?;
+        let Span { count, .. } =
+            if run.iter().map(|part| part.len() as u64).sum::<u64>() <= COPY_LEN {
+                self.offer(group, [&run.concat()[..]], cancelled)?
+            } else {
+                self.offer(group, run.iter().copied(), cancelled)?
             };
-            if cancelled.load(Ordering::Relaxed) {
-                return Err(Error::Cancelled);
-            }
-            if bytes.is_empty() {
-                return Ok(());
-            }
-            if room == 0 {
-                ask(file, &Call::Stage)?;
-                room = CHUNK;
-            }
-            // Not the C library's `write`, which `plait exec` would send to the journal.
-            let written = rustix::io::write(file, &bytes[..bytes.len().min(room)])
-                .map_err(io::Error::from)?;
-            part.consume(written);
-            room -= written;
-        };
-        fill().inspect_err(|_| drop(wire::call(file, &Call::Cancel)))?;
-        self.attend(Call::Write(group), cancelled).map(drop)
+        if !(1..=run.len() as u64).contains(&count) {
+            return Err(Error::Uncertain(format!("plaitd counts {count} of {} rounds", run.len())));
+        }
+        Ok(count as usize)
+    }
+
+    /// Fills what has been begun from each source in turn, and waits for its round.
+    fn offer(
+        &self,
+        group: Group,
+        sources: impl IntoIterator<Item = impl BufRead>,
+        cancelled: Cancelled,
+    ) -> Result<Span> {
+        let (file, mut room) = (self.collective()?, CHUNK);
+        let filled = sources.into_iter().try_for_each(|it| fill(file, it, &mut room, cancelled));
+        filled.inspect_err(|_| drop(wire::call(file, &Call::Cancel)))?;
+        self.attend(Call::Write(group), cancelled)
     }
 
     pub fn read_ordered(
@@ -206,8 +250,10 @@ impl Handle {
         self.check_view(share != Share::Even)?;
         let group = self.group()?;
         let (task, tasks) = (group.task(), group.tasks());
-        let Span { mut start, mut end, era, .. } =
-            self.attend(Call::Read { group, share, view: self.view }, cancelled)?;
+        let Span { mut start, mut end, era, .. } = self
+            .attend(Call::Read { group, share, view: self.view }, &|| {
+                cancelled.load(Ordering::Relaxed)
+            })?;
         if share == Share::Even {
             let even = |task: u32| (u128::from(end) * u128::from(task) / u128::from(tasks)) as u64;
             (start, end) =
@@ -231,12 +277,12 @@ impl Handle {
     }
 
     /// Joins a round, and waits for its end.
-    fn attend(&self, mut call: Call, cancelled: &AtomicBool) -> Result<Span> {
+    fn attend(&self, mut call: Call, cancelled: Cancelled) -> Result<Span> {
         loop {
             if let Some(span) = wire::call(self.collective()?, &call)? {
                 return Ok(span);
             }
-            call = if cancelled.load(Ordering::Relaxed) { Call::Cancel } else { Call::Wait };
+            call = if cancelled() { Call::Cancel } else { Call::Wait };
         }
     }
 }

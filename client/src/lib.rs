@@ -63,6 +63,13 @@
 //! let mut all = [0; 64];
 //! assert_eq!(first.read_at_all(&mut all, 0)?, 13);
 //!
+//! // Rounds that are started without waiting land in order, many at a time.
+//! let start = |file: &File| ["1", "2", "3"].map(|part| file.start_write_ordered(part.into()));
+//! for request in [start(&first), start(&second)].into_iter().flatten() {
+//!     request?.wait()?;
+//! }
+//! assert_eq!(std::fs::read(&path)?, b"hello, world\n112233");
+//!
 //! // A round that still lacks a task can be left.
 //! let request = first.start_write_ordered(b"never".to_vec())?;
 //! assert!(matches!(request.cancel(), Err(Error::Cancelled)));
@@ -79,6 +86,7 @@ mod handle;
 pub mod launcher;
 mod queue;
 mod request;
+mod series;
 mod view;
 #[doc(hidden)]
 pub mod wire;

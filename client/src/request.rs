@@ -38,10 +38,18 @@ struct State<T> {
 impl<T> Shared<T> {
     /// Does nothing if the request was cancelled first.
     pub fn run(&self) {
-        let work = self.state.lock().work.take();
-        if let Some(work) = work {
+        if let Some(work) = self.begin() {
             self.finish(work(&self.cancelled));
         }
+    }
+
+    /// None if the request was cancelled first. Otherwise the caller must finish it.
+    pub fn begin(&self) -> Option<Work<T>> {
+        self.state.lock().work.take()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
     }
 
     pub fn finish(&self, result: Result<T>) {
@@ -85,6 +93,7 @@ impl<T> Request<T> {
 
     /// Stops a call that has not begun, or that is waiting for the rest of its round, and gives
     /// [`Error::Cancelled`]. Any other call finishes, and gives its own result, so nothing is lost.
+    /// Cancelling an ordered write also cancels those that were started after it, while it was open.
     pub fn cancel(self) -> Result<T> {
         self.shared.cancelled.store(true, Ordering::Relaxed);
         if self.shared.state.lock().work.take().is_some() {

@@ -26,6 +26,9 @@ pub const MOUNT_XATTR: &str = "system.plait.mount";
 /// The most that may be written to a part between two [`Call::Stage`].
 pub const CHUNK: usize = 4 << 20;
 
+/// The parts in a [`Call::BeginRun`].
+pub const MAX_RUN: usize = 2048;
+
 /// How much a shared read takes. It takes less only if no more is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -66,6 +69,9 @@ pub enum Call {
     Collect,
     /// Starts a part. From now on, what is written to this descriptor goes into parts.
     Begin,
+    /// The same, for the parts of so many rounds in a row, whose lengths follow the JSON. The answer to
+    /// their `Write` counts those that have landed, and the others are dropped.
+    BeginRun(u16),
     Stage,
     Write(Group),
     Read {
@@ -124,6 +130,22 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
 /// None while a round is pending. `file` must be on a mount.
 pub(crate) fn call(file: &File, call: &Call) -> Result<Option<Span>> {
     call_for_bytes(file, call, &mut [0; _]).map(|answer| answer.map(|(span, _)| span))
+}
+
+/// Makes a [`Call::BeginRun`].
+pub(crate) fn begin_run(file: &File, parts: &[&[u8]]) -> Result<()> {
+    assert!(parts.len() <= MAX_RUN);
+    let mut buffer: Buffer = [0; _];
+    for (field, part) in buffer[LEN..].as_chunks_mut().0.iter_mut().zip(parts) {
+        *field = u32::try_from(part.len()).expect("a longer part goes alone").to_le_bytes();
+    }
+    call_for_bytes(file, &Call::BeginRun(parts.len() as u16), &mut buffer).map(drop)
+}
+
+/// The lengths that follow the JSON of a [`Call::BeginRun`].
+pub fn run_lengths(rest: &[u8], count: u16) -> Vec<u32> {
+    let (fields, _) = rest.as_chunks();
+    fields.iter().take(count.into()).copied().map(u32::from_le_bytes).collect()
 }
 
 /// Also gives what follows the answer.

@@ -80,10 +80,14 @@ pub enum Command {
 /// What a task does with its part.
 #[derive(Clone, Debug)]
 pub enum PartStep {
+    /// May come first, to say that the bytes are the parts of several rounds in a row, of these lengths.
+    Divide(Vec<u32>),
     /// Adds at most `MAX_BLOCK` bytes. The next step must wait for this one.
     Stage(Bytes),
-    /// Returns when the round is in the file, and on stable storage.
+    /// Adds the `rest`, as `Stage` would. Returns when one round or more is in the file, and on stable
+    /// storage. The parts for any others are dropped.
     Write {
+        rest: Bytes,
         seat: Seat,
         timeout: Duration,
         key: FileKey,
@@ -119,7 +123,8 @@ pub enum Outcome {
     /// The driver has so long for what it is asked.
     Within(Duration),
     Measured(Tally),
-    /// An ordered round is over. For a read, this is the task's share.
+    /// An ordered round is over. For a read, this is the task's share. For a write, it counts the
+    /// task's parts that have landed.
     Range {
         start: u64,
         end: u64,

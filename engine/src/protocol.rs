@@ -31,7 +31,7 @@ use crate::report::Report;
 pub use crate::report::{Counters, Incident, PeerStatus, Status};
 use crate::runtime::{MAX_RESTARTS, Runtime, backoff};
 pub use crate::settings::{MAX_BLOCK, Settings, Tree};
-use crate::sharing::{Coordinator, Parts, Stripes};
+use crate::sharing::{Coordinator, Parts, Stripes, build_carried};
 pub use crate::sharing::{STRIPE, TICK};
 use crate::sizes::Sizes;
 use crate::stage::Stage;
@@ -170,7 +170,8 @@ impl Roles {
             Request::Gone { file, discard } => done(members.take_gone(file, discard)),
             Request::Build(order) => match *order {
                 Order::ByTime(order) => Box::pin(builder::build(env, from, &order)).await?,
-                Order::Part(order) => parts.build(order)?,
+                Order::Part(placing, offsets) => parts.build(placing, &offsets)?,
+                Order::Carried(order) => Box::pin(build_carried(env, order)).await?,
             },
             Request::Write(ticket, pin, len) => done(builder::write(env, ticket, pin, len).await?),
             Request::WriteEntry(file, head, at) => done(env.stage.index(file, head, at).await?),
@@ -190,6 +191,7 @@ impl Roles {
             Request::Round(Call::Offer { offer, wait, state }) => {
                 Reply::Verdict(coordinator.take(from, offer, wait, state).await?)
             }
+            Request::Round(Call::Hand(placing)) => Reply::Carried(parts.hand_over(placing)?),
             Request::Round(Call::Leave(number)) => done(coordinator.withdraw((from, number))),
             Request::Round(Call::Stands { offer, round }) => done(parts.promise(offer, round)?),
             Request::Release => done(self.releases.serve().await?),

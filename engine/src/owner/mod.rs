@@ -13,6 +13,7 @@ mod phases;
 mod preparer;
 mod requests;
 mod restore;
+mod rounds;
 mod saving;
 mod task;
 

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::phases::{Halt, Staged};
 use super::requests::Wishes;
+use super::rounds::{Plan, plan};
 use crate::env::Env;
 use crate::epoch::{Division, Heard, Input, Limits, Proposed, Standing, divide};
 use crate::format::frame::{EditId, Work};
@@ -213,7 +214,7 @@ impl Preparer {
         (!crowd).then_some(me).into_iter().chain(ranks).take(most).collect()
     }
 
-    /// Adds an ordered round, which comes after all that the last cut has merged.
+    /// Adds ordered rounds, which come after all that the last cut has merged.
     pub async fn round(
         &mut self,
         mut proposed: Proposed,
@@ -222,17 +223,14 @@ impl Preparer {
     ) -> Result<Staged> {
         let (state, time) = (&mut proposed.state, self.newest.max(self.complete_to));
         let (file, epoch, previous) = (self.file, state.epoch, state.edits.last().copied());
-        let (mut end, wall_time) = (state.len, time.shifted(self.env.journal.host().wall_offset).0);
-        let order = |&Part { rank, offer, len }: &Part| {
-            let offset = end;
-            end += len;
-            (rank, Order::Part(Placing { file, epoch, id, previous, offer, offset, wall_time }))
-        };
-        let orders = parts.iter().map(order).collect();
+        let (offset, wall_time) = (state.len, time.shifted(self.env.journal.host().wall_offset).0);
+        let rounds = parts.iter().map(|part| part.lens.len() as u32).min().unwrap_or(0);
+        let placing = Placing { file, epoch, id, previous, offer: 0, rounds, offset, wall_time };
         state.remember(id);
-        let sequence = (0..parts.len()).map(|task| (task, Vec::new())).collect();
+        let Plan { orders, tasks, sequence } = plan(&self.env, placing, parts).await?;
+        let sequence = sequence.into_iter().map(|order| (order, Vec::new())).collect();
         let staged = self.commission(proposed, orders, sequence).await;
-        let (mut staged, _) = staged.map_err(|(task, cause)| lost_task(task, &cause))?;
+        let (mut staged, _) = staged.map_err(|(order, cause)| lost_task(tasks[order], &cause))?;
         if staged.proposed.work != Work::None {
             self.newest = time;
             for member in &mut staged.proposed.state.members {

@@ -119,7 +119,7 @@ impl Coordinator {
         let (env, dispensable) = (&self.router.env, self.is_dispensable(&round));
         let ranges = match round[0].1 {
             Content::Write { file, .. } => {
-                self.write(file, &round).await.map(|()| vec![(0, 0); round.len()])
+                self.write(file, &round).await.map(|rounds| vec![(0, rounds); round.len()])
             }
             Content::Read { pointer, .. } => self.deal(pointer, &round).await,
         };
@@ -137,12 +137,18 @@ impl Coordinator {
         }
     }
 
-    async fn write(&self, file: File, round: &Round) -> Result<()> {
-        let part = |&((rank, offer), content): &(OfferId, _)| match content {
-            Content::Write { len, blocks, .. } => (Part { rank, offer, len }, u64::from(blocks)),
+    /// Writes as many rounds as every task has a part for, and gives that number.
+    async fn write(&self, file: File, round: &Round) -> Result<u64> {
+        let part = |((rank, offer), content): &(OfferId, _)| match content {
+            Content::Write { lens, blocks, .. } => (
+                Part { rank: *rank, offer: *offer, lens: lens.clone(), carried: blocks.is_none() },
+                u64::from(blocks.unwrap_or(1)),
+            ),
             Content::Read { .. } => unreachable!("a group is for one kind of round"),
         };
-        let (parts, blocks): (_, Vec<_>) = round.iter().map(part).unzip();
+        let (mut parts, blocks): (Vec<_>, Vec<_>) = round.iter().map(part).unzip();
+        let rounds = parts.iter().map(|part| part.lens.len()).min().unwrap_or(0);
+        parts.iter_mut().for_each(|part| part.lens.truncate(rounds));
         if blocks.iter().sum::<u64>() > MAX_BLOCKS {
             return Err(Error::new(Errno::FBIG, "a round may have at most 4 TiB"));
         }
@@ -150,7 +156,7 @@ impl Coordinator {
             (&self.router, Job::Round(EditId(self.router.env.runtime.random()), parts));
         let written = router.ask(file, Ask::Barrier(Purpose::Sync)).await?
             && router.route(file, job, None).await?;
-        written.then_some(()).ok_or_else(removed)
+        written.then_some(rounds as u64).ok_or_else(removed)
     }
 
     /// Gives each task's range.

@@ -104,7 +104,7 @@ impl Offers {
             Entry { offer, heard: now, verdict: Verdict::Pending, decided: Signal::default() },
         );
         let complete = (round.len() >= tasks).then(|| self.open.remove(&group))??;
-        Some(complete.into_values().map(|id| (id, self.all[&id].offer.content)).collect())
+        Some(complete.into_values().map(|id| (id, self.all[&id].offer.content.clone())).collect())
     }
 
     pub fn decide(&mut self, id: OfferId, verdict: Verdict) {

@@ -5,31 +5,24 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::offers::{LONGEST_WAIT, group};
 use super::outcomes::{cancelled, removed, uncertain};
+use super::run::{self, Run};
 use crate::command::{Outcome, PartStep};
 use crate::env::Env;
-use crate::epoch::{Rows, Share};
 use crate::format::Writer;
-use crate::format::envelope::Enveloped;
-use crate::format::frame::{Block, remembers_all_after};
-use crate::format::index::{Author, BatchBuilder, Entry, Origin};
+use crate::format::frame::remembers_all_after;
 use crate::member::{Router, tend};
 use crate::runtime::{Shared, backoff};
-use crate::settings::MAX_BLOCK;
-use crate::stage::{Extent, Zone};
 use crate::store::Known;
-use crate::wire::rounds::{Call, Content, Offer, OfferState, Placing, Seat, Verdict};
+use crate::wire::rounds::{Call, Carried, Content, Offer, OfferState, Placing, Seat, Verdict};
 use crate::wire::{Ask, Reply, Request};
 use crate::{Error, File, RankId, Result, Stamp};
 
 /// Parts on one rank at once.
 const MAX_PARTS: usize = 4096;
-/// Blocks in a part: 1 TiB of full ones. One reply must list them all.
-const MAX_BLOCKS: usize = 1 << 18;
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 /// Longer timeouts are taken for this.
 const MAX_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -52,11 +45,7 @@ struct Table {
 
 #[derive(Clone, Default)]
 struct Part {
-    /// With offsets from the start of the part.
-    blocks: Vec<(Block, Rc<Extent>)>,
-    len: u64,
-    crc: crc32fast::Hasher,
-    writer: Writer,
+    run: Shared<Run>,
     cancelled: bool,
     /// The coordinator and the number of the offer that stands, and what that is bound to.
     offer: Option<(RankId, u64)>,
@@ -75,20 +64,26 @@ impl Parts {
     }
 
     pub async fn step(&self, id: u64, step: PartStep) -> Result<Outcome> {
+        let (env, run) =
+            (&*self.router.env, || Ok::<_, Error>(self.part(id)?.with(|it| it.run.clone())));
         let outcome = match step {
-            PartStep::Stage(bytes) => match self.stage(&self.part(id)?, bytes).await {
+            PartStep::Divide(lens) => match run()?.with(|run| run.divide(lens)) {
                 Ok(()) => return Ok(Outcome::Done),
                 Err(error) => Err(error),
             },
-            PartStep::Write { seat, timeout, key, stream, writer } => {
-                let part = self.part(id)?;
-                part.with(|part| part.writer = Writer { task: Some(seat.task), ..writer });
-                let (len, blocks) = part.with(|part| (part.len, part.blocks.len() as u32));
+            PartStep::Stage(bytes) => match run::stage(env, &run()?, bytes).await {
+                Ok(()) => return Ok(Outcome::Done),
+                Err(error) => Err(error),
+            },
+            PartStep::Write { rest, seat, timeout, key, stream, writer } => {
+                let (part, run) = (self.part(id)?, run()?);
+                let writer = Writer { task: Some(seat.task), ..writer };
                 let writing = async move {
                     let member = self.router.members.get(key, stream).ok_or_else(removed)?;
+                    let content =
+                        run::finish(env, &run, (rest, writer), (member.file(), seat.tasks)).await?;
                     // The coordinator's barrier would go on without this rank's records, if it missed the cut.
                     tend::sync(&self.router, &member).await?;
-                    let content = Content::Write { file: member.file(), len, blocks };
                     self.offer(&part, seat, content, timeout).await
                 };
                 writing.await
@@ -119,23 +114,6 @@ impl Parts {
         })
     }
 
-    async fn stage(&self, part: &Shared<Part>, bytes: Bytes) -> Result<()> {
-        assert!(bytes.len() as u64 <= MAX_BLOCK, "a part is staged block by block");
-        if part.with(|part| part.blocks.len()) >= MAX_BLOCKS {
-            return Err(Error::new(Errno::FBIG, "a part may have at most 1 TiB"));
-        }
-        let stage = &self.router.env.stage;
-        let filling = stage.allocate(Zone::Data, part.with(|part| part.len), bytes).await?;
-        let (block, extent) = (filling.block, filling.extent.clone());
-        stage.fill(&[filling]).await?;
-        part.with(|part| {
-            part.crc.combine(&crc32fast::Hasher::new_with_initial_len(block.crc, block.len.into()));
-            part.len += u64::from(block.len);
-            part.blocks.push((block, extent));
-        });
-        Ok(())
-    }
-
     fn cancel(&self, part: &Shared<Part>) {
         part.with(|part| part.cancelled = true);
         if let (Some((coordinator, number)), None) = part.with(|part| (part.offer, part.bound)) {
@@ -164,26 +142,18 @@ impl Parts {
         self.bind(offer, round.map(Bound::Promised)).map(drop)
     }
 
-    /// Makes this rank a builder of the epoch, with the part as its share.
-    pub fn build(&self, placing: Placing) -> Result<Reply> {
-        let Env { me, stage, journal, .. } = &*self.router.env;
-        let Placing { file, epoch, offer, offset, wall_time, .. } = placing;
-        let Part { blocks, len, crc, writer, .. } =
-            self.bind(offer, Some(Bound::Placed(placing)))?.get();
-        if len == 0 {
-            return Ok(Reply::Built { ticket: None, shares: vec![Share::default()] });
-        }
-        let reserved = stage.reserve(file, epoch, epoch);
-        blocks.iter().for_each(|(_, extent)| reserved.keep(extent));
-        let place = |(block, _): &(Block, _)| Block { offset: offset + block.offset, ..*block };
-        let mut share = Share { blocks: blocks.iter().map(place).collect(), ..Share::default() };
-        reserved.set_share(share.blocks.clone(), Vec::new());
-        let mut batch = BatchBuilder::new(epoch, offset);
-        batch.push(0, wall_time, len, crc.finalize());
-        let origins = vec![Origin { rank: *me, host: journal.host().name }];
-        let batch = batch.finish(origins, vec![Author { origin: 0, writer, late: false }]);
-        share.rows = Some(Rows::Inline(Entry::Batch(batch).encode().into()));
-        Ok(Reply::Built { ticket: Some(reserved.ticket), shares: vec![share] })
+    /// Binds an offer whose parts are staged, and makes them this rank's shares of the epoch.
+    pub fn build(&self, placing: Placing, offsets: &[u64]) -> Result<Reply> {
+        self.place(placing)?.with(|run| run.build(&self.router.env, placing, offsets))
+    }
+
+    /// Binds an offer whose parts are carried, and gives them.
+    pub fn hand_over(&self, placing: Placing) -> Result<Carried> {
+        self.place(placing)?.with(|run| run.hand_over(&self.router.env, placing.rounds))
+    }
+
+    fn place(&self, placing: Placing) -> Result<Shared<Run>> {
+        Ok(self.bind(placing.offer, Some(Bound::Placed(placing)))?.with(|part| part.run.clone()))
     }
 
     async fn offer(
@@ -197,7 +167,7 @@ impl Parts {
         let (due, mut offer) =
             (runtime.now() + timeout.min(MAX_TIMEOUT), Offer { number: 0, seat, content });
         for attempt in 0.. {
-            let to = self.find_coordinator(content, attempt == 0).await?;
+            let to = self.find_coordinator(&offer.content, attempt == 0).await?;
             offer.number = runtime.serial();
             self.table.with(|table| table.offered.insert(offer.number, part.clone()));
             part.with(|part| (part.offer, part.bound) = (Some((to, offer.number)), None));
@@ -208,7 +178,7 @@ impl Parts {
             let cause = match (verdict, part.with(|part| part.bound)) {
                 (Verdict::Done { start, end }, _) => return Ok(Outcome::Range { start, end }),
                 (_, Some(Bound::Placed(placing))) if self.has_landed(placing, due).await? => {
-                    return Ok(Outcome::Range { start: 0, end: 0 });
+                    return Ok(Outcome::Range { start: 0, end: placing.rounds.into() });
                 }
                 (Verdict::Failed(error), _) => return Err(error),
                 (Verdict::Again(cause), _) => cause.to_string(),
@@ -258,7 +228,7 @@ impl Parts {
                 }
             }
             if state == OfferState::Waiting
-                && self.find_coordinator(offer.content, false).await.is_ok_and(|now| now != to)
+                && self.find_coordinator(&offer.content, false).await.is_ok_and(|now| now != to)
                 && !is_bound()
             {
                 break;
@@ -269,9 +239,9 @@ impl Parts {
     }
 
     /// With `guess`, the backing is not asked if this rank thinks that it knows.
-    async fn find_coordinator(&self, content: Content, guess: bool) -> Result<RankId> {
+    async fn find_coordinator(&self, content: &Content, guess: bool) -> Result<RankId> {
         let Env { peers, disk, .. } = &*self.router.env;
-        match content {
+        match *content {
             Content::Read { pointer, .. } => {
                 let usable = async |rank| {
                     if peers.clock(rank).is_none() {

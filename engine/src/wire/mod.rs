@@ -140,7 +140,8 @@ impl Request {
             Self::Write(ticket, ..) | Self::Discard(ticket) => ticket.file.key,
             Self::Build(order) => match &**order {
                 Order::ByTime(order) => order.file.key,
-                Order::Part(order) => order.file.key,
+                Order::Part(order, _) => order.file.key,
+                Order::Carried(order) => order.file.key,
             },
             Self::Bind(binding) => binding.file.key,
             Self::Fetch(key, ..) | Self::Read(key, ..) => *key,
@@ -191,6 +192,7 @@ pub enum Reply {
     /// None if the edit is not to be made in that epoch.
     Bound(Option<Edit>),
     Verdict(rounds::Verdict),
+    Carried(rounds::Carried),
 }
 
 /// How far a stream reaches.
@@ -366,7 +368,9 @@ pub struct Notice {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     ByTime(ByTime),
-    Part(Placing),
+    /// With the offset of each part.
+    Part(Placing, Vec<u64>),
+    Carried(rounds::Stretches),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

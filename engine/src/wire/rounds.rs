@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::format::Writer;
 use crate::format::frame::EditId;
+use crate::format::index::Origin;
 use crate::pointer::Pointer;
 use crate::{Epoch, Error, File, RankId};
 
@@ -34,6 +37,8 @@ pub enum Call {
     /// From a coordinator: fails unless the offer still stands. Before it moves the pointer for a read, it
     /// binds the offer to a `round`.
     Stands { offer: u64, round: Option<u64> },
+    /// From an owner: binds an offer that carries its parts, and asks for them.
+    Hand(Placing),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,21 +58,58 @@ pub enum OfferState {
     Bound,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Content {
-    Write { file: File, len: u64, blocks: u32 },
-    Read { pointer: Pointer, want: Option<Want>, len: u64 },
+    /// The task's parts for this round and the next ones, and the blocks that they are staged in, unless
+    /// they are carried.
+    Write {
+        file: File,
+        lens: Vec<u64>,
+        blocks: Option<u32>,
+    },
+    Read {
+        pointer: Pointer,
+        want: Option<Want>,
+        len: u64,
+    },
 }
 
-/// One task's part of a complete round of writes.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// One task's parts of complete rounds of writes. All the tasks have as many.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Part {
     pub rank: RankId,
     pub offer: u64,
-    pub len: u64,
+    pub lens: Vec<u64>,
+    pub carried: bool,
 }
 
-/// Binds an offer to an epoch that may come to hold its round, and makes its part a share there.
+/// Parts that come from their rank's memory, end to end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Carried {
+    pub origin: Origin,
+    pub writer: Writer,
+    pub bytes: Bytes,
+}
+
+/// An owner's order to itself, to build with carried parts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stretches {
+    pub file: File,
+    pub epoch: Epoch,
+    pub wall_time: i64,
+    pub runs: Vec<Carried>,
+    pub stretches: Vec<Stretch>,
+}
+
+/// Carried parts that are neighbours in the file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stretch {
+    pub offset: u64,
+    /// For each, the position of its run, and its length.
+    pub parts: Vec<(u32, u64)>,
+}
+
+/// Binds an offer to an epoch that may come to hold its first `rounds` parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placing {
     pub file: File,
@@ -76,6 +118,8 @@ pub struct Placing {
     /// The file's latest edit before it. While a frame remembers that one, it would remember this too.
     pub previous: Option<EditId>,
     pub offer: u64,
+    pub rounds: u32,
+    /// Where the first of the rounds starts.
     pub offset: u64,
     pub wall_time: i64,
 }
@@ -83,7 +127,7 @@ pub struct Placing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Verdict {
     Pending,
-    /// With the task's range, if it reads.
+    /// With the task's range if it reads, and otherwise with that of its parts that have landed.
     Done {
         start: u64,
         end: u64,

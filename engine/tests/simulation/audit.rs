@@ -9,6 +9,7 @@ use plaitfs_engine::format::listing::{Item, Phase};
 use crate::ledger::{Edit, File, Record};
 use crate::scenario::{Climate, Rates};
 use crate::server::TOP;
+use crate::sharing::Numbering;
 use crate::world::{Time, World};
 
 /// A record as the index has it.
@@ -76,13 +77,13 @@ impl World {
         let index = listing.head().map(|head| Name::item(listing.key, Item::Head(head)));
         let index = index.map(|name| &self.server.inodes[self.server.find(&name).unwrap()].bytes);
         let (mut rest, mut indexed) = (index.map_or(&[][..], |bytes| bytes), Vec::new());
-        let mut birth = Birth::Unknown;
+        let (mut birth, mut numbering) = (Birth::Unknown, Numbering::default());
         while !rest.is_empty() {
             match Entry::decode(rest).expect("the index is damaged") {
                 Entry::Batch(batch) => {
                     for entry in batch.records().map(Result::unwrap) {
                         let author = batch.authors[entry.author as usize];
-                        let number = author.writer.pid as usize;
+                        let number = numbering.next(&self.ledger, author.writer);
                         let record = &self.ledger.records[number];
                         assert_eq!(
                             (entry.len, entry.crc, &batch.origins[author.origin as usize].host),

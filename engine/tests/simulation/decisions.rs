@@ -10,8 +10,10 @@ use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Head, Item, Phase};
 use plaitfs_engine::{FileId, FileKey, RankId};
 
+use crate::ledger::Ledger;
 use crate::scenario::Climate;
 use crate::server::Server;
+use crate::sharing::Numbering;
 use crate::world::World;
 
 #[derive(Default)]
@@ -35,9 +37,9 @@ fn staged<T: Enveloped>(server: &Server, rank: RankId, at: u64) -> Option<T> {
 }
 
 /// The numbers of the records that a head's epoch appends.
-fn appended(server: &Server, head: Head) -> Vec<usize> {
+fn appended(server: &Server, ledger: &Ledger, head: Head) -> Vec<usize> {
     let Some(frame) = staged::<Frame>(server, head.rank, head.at) else { return Vec::new() };
-    let mut numbers = Vec::new();
+    let (mut numbers, mut numbering) = (Vec::new(), Numbering::default());
     for block in frame.entries() {
         let mut at = block.staged_at;
         while at < block.staged_at + u64::from(block.len)
@@ -45,7 +47,9 @@ fn appended(server: &Server, head: Head) -> Vec<usize> {
         {
             at += entry.encode().len() as u64;
             if let Entry::Batch(batch) = entry {
-                numbers.extend(batch.authors.iter().map(|author| author.writer.pid as usize));
+                let writers =
+                    batch.records().map(|it| batch.authors[it.unwrap().author as usize].writer);
+                numbers.extend(writers.map(|writer| numbering.next(ledger, writer)));
             }
         }
     }
@@ -88,7 +92,7 @@ impl World {
             self.ledger.truncation_decided(self.server.inodes[main].file, daemon, self.now);
             if matches!(old.phase, Phase::Writing { .. }) {
                 self.reached.insert("a truncation overtakes an unfinished epoch");
-                for number in appended(&self.server, old) {
+                for number in appended(&self.server, &self.ledger, old) {
                     self.ledger.records[number].overtaken = true;
                 }
             }

@@ -266,7 +266,9 @@ impl Ledger {
         let record = &self.records[number];
         assert!(record.shown.is_none(), "record {number} was merged twice");
         let due = self.files[file].next_task.take();
-        if let Some(Part { last, refused, .. }) = record.part {
+        if let Some(Part { last, follows, refused, .. }) = record.part {
+            let in_turn = !follows || self.records[number - 1].shown.is_some();
+            assert!(in_turn, "part {number} has overtaken its task's last");
             assert!(!refused, "part {number} of a failed round has landed");
             assert_eq!(due.unwrap_or(0), record.node, "part {number} is out of task order");
             self.files[file].next_task = (!last).then_some(record.node + 1);

@@ -40,7 +40,8 @@ const DEFAULT_SEEDS: u64 = 2000;
 const MAX_REPORTED: usize = 20;
 
 /// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
-const RARE_PATHS: [&str; 12] = [
+const RARE_PATHS: [&str; 13] = [
+    "several rounds land in one epoch",
     "a copy goes astray",
     "an unstaged append is undone",
     "another rank finishes an unstaged append",

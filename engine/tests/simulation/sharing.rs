@@ -1,11 +1,13 @@
 //! Users of the shared-pointer family. Each node is one task of every round, and takes from one queue.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use futures::channel::oneshot;
 use futures::future::{join, join_all};
 use plaitfs_engine::backing::{Op, Output};
+use plaitfs_engine::format::Writer;
 use plaitfs_engine::format::frame::Birth;
 use plaitfs_engine::format::listing::Listing;
 use plaitfs_engine::pointer::{Driver, Pointer};
@@ -15,7 +17,7 @@ use plaitfs_engine::{Error, RankId, Result};
 use rustix::io::Errno;
 
 use crate::daemon::{Alive, Mount, Sim};
-use crate::ledger::Record;
+use crate::ledger::{Ledger, Record};
 use crate::scenario::Climate;
 use crate::user::Open;
 use crate::world::{MILLI, SECOND, Step, Time, World, trace};
@@ -28,8 +30,24 @@ const PERIOD: Time = 700 * MILLI;
 pub struct Part {
     pub began: Time,
     pub last: bool,
+    /// The record before it is its task's part of the round before.
+    pub follows: bool,
     /// Its task was told that the round failed.
     pub refused: bool,
+}
+
+/// Numbers the records of an index. A run has one writer, whose process id is its first part's number.
+#[derive(Default)]
+pub struct Numbering(BTreeMap<usize, usize>);
+
+impl Numbering {
+    pub fn next(&mut self, ledger: &Ledger, writer: Writer) -> usize {
+        let first = writer.pid as usize;
+        if ledger.records[first].part.is_none() {
+            return first;
+        }
+        *self.0.entry(first).and_modify(|last| *last += 1).or_insert(first)
+    }
 }
 
 /// What has become of the queue's bytes.
@@ -96,13 +114,21 @@ pub async fn share(mount: &Mount, until: Time) -> Alive {
             if reads {
                 read(mount, timeout).await
             } else {
-                write(mount, timeout, sim.with(|world| world.span(700) as usize)).await
+                write_run(mount, timeout, &sim.with(draw_run)).await
             }?;
         }
         Ok(())
     };
     let (taken, joined): (Alive, Alive) = join(taker, task).await;
     taken.and(joined)
+}
+
+/// The lengths of a task's parts. In some periods all the tasks have several, or short ones that are carried.
+fn draw_run(world: &mut World) -> Vec<usize> {
+    let period = world.now / PERIOD;
+    let count = if period % 2 == 0 || world.chance(0.3) { world.rng.usize(2..5) } else { 1 };
+    let longest = if period % 4 < 2 || world.chance(0.3) { 4 } else { 700 / count as Time };
+    (0..count).map(|_| world.span(longest) as usize).collect()
 }
 
 /// Once the faults are over, every call must succeed.
@@ -188,61 +214,63 @@ async fn read(mount: &Mount, timeout: Time) -> Alive<bool> {
 }
 
 pub async fn write(mount: &Mount, timeout: Time, len: usize) -> Alive<bool> {
+    write_run(mount, timeout, &[len]).await
+}
+
+/// Offers a part for each of several rounds. Says whether any has landed.
+async fn write_run(mount: &Mount, timeout: Time, lens: &[usize]) -> Alive<bool> {
     let (sim, open) = (&mount.sim, Open::new(mount, 0));
     let Some((key, stream)) = open.join().await? else { return Ok(false) };
-    let (part, number, bytes) = sim.with(|world| {
-        let number = world.ledger.records.len();
-        let bytes = format!("{number}:{}\n", "p".repeat(len)).into_bytes();
-        let last = mount.node + 1 == world.nodes.len();
-        world.ledger.records.push(Record::part(
-            open.file,
-            mount.node,
-            Part { began: world.now, last, refused: false },
-            bytes.clone(),
-        ));
-        (world.serial(), number, bytes)
-    });
+    let (part, first) = sim.with(|world| (world.serial(), world.ledger.records.len()));
+    let record = |(number, len): (usize, &usize)| {
+        let (world, bytes) = (&mut *sim.world(), format!("{number}:{}\n", "p".repeat(*len)));
+        let (last, follows) = (mount.node + 1 == world.nodes.len(), number > first);
+        let part = Part { began: world.now, last, follows, refused: false };
+        world.ledger.records.push(Record::part(open.file, mount.node, part, bytes.clone().into()));
+        bytes.into_bytes()
+    };
+    let parts: Vec<_> = (first..).zip(lens).map(record).collect();
+
+    let divide = PartStep::Divide(parts.iter().map(|part| part.len() as u32).collect());
+    let mut steps = Vec::from_iter((parts.len() > 1).then_some(divide));
+    let mut blocks: Vec<_> = parts.concat().chunks(300).map(|it| it.to_vec().into()).collect();
+    let rest = blocks.pop().expect("no part is empty");
+    steps.extend(blocks.into_iter().map(PartStep::Stage));
     let mut outcome = Ok(Outcome::Done);
-    for block in bytes.chunks(300) {
+    for step in steps {
         if outcome.is_ok() {
-            outcome =
-                mount.attempt(Command::Part(part, PartStep::Stage(block.to_vec().into()))).await?;
+            outcome = mount.attempt(Command::Part(part, step)).await?;
         }
     }
     if outcome.is_ok() {
         let (seat, timeout) = (seat(mount), Duration::from_nanos(timeout as u64));
-        outcome = attend(
-            mount,
-            part,
-            PartStep::Write {
-                seat,
-                timeout,
-                key,
-                stream,
-                writer: plaitfs_engine::format::Writer {
-                    pid: number as u32,
-                    task: None,
-                    job: None,
-                },
-            },
-        )
-        .await?;
+        let writer = Writer { pid: first as u32, task: None, job: None };
+        let step = PartStep::Write { rest, seat, timeout, key, stream, writer };
+        outcome = attend(mount, part, step).await?;
     }
     mount.journal().close(stream, u64::MAX - part, mount.stamp());
 
     let world = &mut *sim.world();
-    trace!(world, "node {} hears of PART {number}: {outcome:?}", mount.node);
-    let (file, record) = (&world.ledger.files[open.file], &mut world.ledger.records[number]);
-    match &outcome {
-        // A truncation drops an epoch that cannot be written as if it had been.
-        Ok(_) => assert!(
-            record.shown.is_some()
-                || !file.is_followed()
-                || file.cuts().any(|cut| cut.reach().is_some_and(|reach| record.opened < reach)),
-            "part {number} is not in its file"
-        ),
-        Err(error) if is_uncertain(error) || !file.is_followed() => {}
-        Err(_) => {
+    trace!(world, "node {} hears of PARTS {first}+{}: {outcome:?}", mount.node, lens.len());
+    let landed = match &outcome {
+        Ok(Outcome::Range { start: 0, end }) if (1..=lens.len() as u64).contains(end) => {
+            *end as usize
+        }
+        Ok(other) => panic!("a run of {} parts ended as {other:?}", lens.len()),
+        Err(error) if is_uncertain(error) => return Ok(false),
+        Err(_) => 0,
+    };
+    if landed > 1 {
+        world.reached.insert("several rounds land in one epoch");
+    }
+    let file = &world.ledger.files[open.file];
+    for number in (first..first + lens.len()).filter(|_| file.is_followed()) {
+        let record = &mut world.ledger.records[number];
+        if number < first + landed {
+            // A truncation drops an epoch that cannot be written as if it had been.
+            let dropped = file.cuts().any(|cut| cut.reach().is_some_and(|it| record.opened < it));
+            assert!(record.shown.is_some() || dropped, "part {number} is not in its file");
+        } else {
             assert!(record.shown.is_none(), "part {number} of a failed round has landed");
             record.part.as_mut().expect("it is a part").refused = true;
         }

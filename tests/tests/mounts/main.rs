@@ -21,6 +21,7 @@ mod ordered;
 mod posix;
 mod records;
 mod semantics;
+mod series;
 mod site_wide;
 mod sizes;
 mod statistics;

@@ -64,12 +64,18 @@ pub fn ordered(effort: Effort, length: usize, rounds: usize) -> Table {
         );
         fs::remove_file(path).unwrap();
     };
-    let on_plait = || {
+    let on_plait = |waits: bool| {
         let name = fresh_name();
         let (time, _) = on_each(&cluster.ranks, |task, rank| {
             let group = Group::new(task as u32, TASKS as u32).unwrap();
             let file = File::open(rank.path(&name), Mode::Write).unwrap().in_group(group);
-            (0..rounds).for_each(|_| file.write_ordered(&parts[task]).unwrap());
+            if waits {
+                (0..rounds).for_each(|_| file.write_ordered(&parts[task]).unwrap());
+            } else {
+                let start = |_| file.start_write_ordered(parts[task].clone()).unwrap();
+                let requests: Vec<_> = (0..rounds).map(start).collect();
+                requests.into_iter().for_each(|request| request.wait().unwrap());
+            }
             file.sync().unwrap();
         });
         check(&cluster[0].path(name));
@@ -81,14 +87,15 @@ pub fn ordered(effort: Effort, length: usize, rounds: usize) -> Table {
         check(&path);
         time
     };
-    let target = if length >= 1 << 20 { Target::AtLeast(0.35) } else { Target::None };
+    let target = Target::AtLeast(if length >= 1 << 20 { 0.9 } else { 0.5 });
     let sides = [
-        Side::new("plaitfs", Target::None, on_plait),
+        Side::new("plaitfs, started without waiting", Target::None, || on_plait(false)),
+        Side::new("plaitfs, one at a time", Target::None, || on_plait(true)),
         Side::new("Open MPI, `sharedfp lockedfile`", target, || with("lockedfile")),
         Side::new("Open MPI, `sharedfp sm`", target, || with("sm")),
     ];
     let job = format!(
-        "{rounds} ordered rounds of {TASKS} parts of {length} B, until synced. plaitfs syncs each round; Open MPI syncs once."
+        "{rounds} ordered rounds of {TASKS} parts of {length} B, until synced. plaitfs syncs each round before it reports it; Open MPI syncs once."
     );
     effort.compare(&job, rounds, "Rounds", &sides)
 }

@@ -110,7 +110,10 @@ impl Sharing {
             Call::Seek(offset) => self.seek_pointer(caller, handle, offset)?,
             Call::Seal => _ = self.appends.seal(caller, &handle.appender),
             Call::Collect => handle.read_collectively(),
-            Call::Begin => self.begin_part(caller, handle)?,
+            Call::Begin => self.begin_part(caller, handle, None)?,
+            Call::BeginRun(count) => {
+                self.begin_part(caller, handle, Some(wire::run_lengths(rest, count)))?
+            }
             Call::Stage => self.stage_part(caller, handle)?,
             Call::Write(group) => return self.offer_write(caller, handle, group),
             Call::Read { group, share, view } => {

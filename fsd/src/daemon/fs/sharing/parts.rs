@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 
+use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use plaitfs::cli::invalid;
 use plaitfs_client::wire::{CHUNK, Span};
@@ -79,6 +80,13 @@ fn out_of_turn() -> Error {
     Error::new(Errno::BUSY, "the descriptor is at another step of a round")
 }
 
+/// Takes a part out, with the bytes that it has yet to stage.
+fn take_unoffered(slot: &mut Option<Part>) -> Result<(Part, Bytes)> {
+    let mut part = slot.take_if(|part| part.outcome.is_none()).ok_or_else(out_of_turn)?;
+    let bytes = std::mem::take(&mut part.buffer).into();
+    Ok((part, bytes))
+}
+
 /// On a site-wide mount, each user has groups of their own.
 fn seat(caller: &Caller, group: &Group) -> Result<Seat> {
     let group = group.clone().checked().map_err(invalid)?;
@@ -136,7 +144,13 @@ impl Sharing {
         Ok(Part { id, engine, buffer: Vec::new(), outcome: None, era: None, _user })
     }
 
-    pub(super) fn begin_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
+    /// With `lens`, the bytes are to be the parts of several rounds.
+    pub(super) fn begin_part(
+        &self,
+        caller: &Caller,
+        handle: &Handle,
+        lens: Option<Vec<u32>>,
+    ) -> Result<()> {
         if handle.access == OFlags::RDONLY {
             return Err(Errno::BADF.into());
         }
@@ -144,24 +158,22 @@ impl Sharing {
         if self.names.backing().audience() != Audience::User && handle.appender.stream().is_none() {
             return Err(Errno::ACCESS.into());
         }
-        *state(handle).part()? = Some(self.new_part(caller)?);
+        let (mut slot, part) = (state(handle).part()?, self.new_part(caller)?);
+        *slot = None;
+        if let Some(lens) = lens {
+            self.waits.command(caller, Command::Part(part.id, PartStep::Divide(lens)))?;
+        }
+        *slot = Some(part);
         state(handle).fills_parts.store(true, Relaxed);
         Ok(())
     }
 
-    /// Takes the part out, with all of it staged. After a failure it has a gap, and is dropped.
-    fn staged(&self, caller: &Caller, slot: &mut Option<Part>) -> Result<Part> {
-        let mut part = slot.take_if(|part| part.outcome.is_none()).ok_or_else(out_of_turn)?;
-        if !part.buffer.is_empty() {
-            let bytes = std::mem::take(&mut part.buffer).into();
-            self.waits.command(caller, Command::Part(part.id, PartStep::Stage(bytes)))?;
-        }
-        Ok(part)
-    }
-
+    /// After a failure the part has a gap, and is dropped.
     pub(super) fn stage_part(&self, caller: &Caller, handle: &Handle) -> Result<()> {
         let mut slot = state(handle).part()?;
-        *slot = Some(self.staged(caller, &mut slot)?);
+        let (part, bytes) = take_unoffered(&mut slot)?;
+        self.waits.command(caller, Command::Part(part.id, PartStep::Stage(bytes)))?;
+        *slot = Some(part);
         Ok(())
     }
 
@@ -171,14 +183,14 @@ impl Sharing {
         handle: &Handle,
         group: Group,
     ) -> Result<Option<Span>> {
-        let part = self.staged(caller, &mut *state(handle).part()?)?;
+        let (part, rest) = take_unoffered(&mut *state(handle).part()?)?;
         let (key, stream) = handle.appender.stream().ok_or_else(removed)?;
         let (seat, timeout) = (seat(caller, &group)?, group.timeout());
         if caller.uid != 0 {
             self.names.drop_privileges(&handle.node)?;
         }
         let writer = caller.identify();
-        self.offer_part(handle, part, PartStep::Write { seat, timeout, key, stream, writer })
+        self.offer_part(handle, part, PartStep::Write { rest, seat, timeout, key, stream, writer })
     }
 
     pub(super) fn offer_read(

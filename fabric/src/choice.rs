@@ -47,7 +47,7 @@ pub(crate) fn open(options: &Options) -> Result<Choice, Error> {
         if found.is_empty() && !is_auto {
             reasons.push(format!("provider {provider:?} serves none of the rails"));
         }
-        // There must be room to leave a broken connection too: a dialer opens before another closes.
+        // There must be room to leave broken connections too, and some to spare.
         if let Err(error) = check_locked_memory(&found, MAX_DIALERS + 2) {
             reasons.push(error.to_string());
             continue;

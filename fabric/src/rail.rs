@@ -158,8 +158,16 @@ impl Rail {
         if self.place.is_domain() {
             return;
         }
-        self.revive_listener(now);
+        let keeps_endpoints = self.keeps_endpoints();
+        if !keeps_endpoints {
+            self.revive_listener(now);
+        }
         let Some(route) = self.routes.get_mut(&link) else { return };
+        if keeps_endpoints && self.endpoints.len() > MAX_DIALERS {
+            let next = (route.endpoint + 1) % (self.newest + 1);
+            release(route, &mut self.endpoints);
+            return route.move_to(next);
+        }
         if route.endpoint == self.newest || !self.endpoints.contains_key(&self.newest) {
             match Endpoint::open(&self.provider, false) {
                 Ok(dialer) => {
@@ -181,7 +189,16 @@ impl Rail {
         self.close_spare_dialers();
     }
 
+    /// libfabric 1.17 can crash in closing a `verbs` endpoint whose connection has failed. So those stay
+    /// open, and once there are as many as there may be, a silent link tries them in turn.
+    fn keeps_endpoints(&self) -> bool {
+        self.provider.name.starts_with("verbs")
+    }
+
     fn close_spare_dialers(&mut self) {
+        if self.keeps_endpoints() {
+            return;
+        }
         let used: BTreeSet<_> = self.routes.values().map(|route| route.endpoint).collect();
         self.endpoints.retain(|number, _| *number == LISTENER || used.contains(number));
         let mut dialers = self.endpoints.keys().filter(|&&number| number != LISTENER);
@@ -213,6 +230,14 @@ impl Rail {
                     tracing::warn!(rail = %self.address, %error, "cannot listen again yet")
                 }
             }
+        }
+    }
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        if self.keeps_endpoints() && self.newest != LISTENER {
+            std::mem::forget(std::mem::take(&mut self.endpoints));
         }
     }
 }

@@ -115,7 +115,7 @@ impl Client {
                 let file = self.lookup(server, name, now)?;
                 (file, make_room(server, file, extents)?.into())
             }
-            Op::StatOpen(anchor) => (opened(anchor), TOP),
+            Op::StatOpen(anchor) | Op::ReadOpen { anchor, .. } => (opened(anchor), TOP),
             Op::Find { .. } | Op::Unmark { .. } | Op::Reclaim { .. } => (TOP, TOP),
             Op::Read { name, .. }
             | Op::Write { name, .. }
@@ -133,7 +133,6 @@ impl Client {
                 (self.lookup(server, from, now)?, parent(server, to)?)
             }
             Op::Pin { anchor, to } => (opened(anchor), parent(server, to)?),
-            Op::ReadOpen { .. } => unreachable!("collective reads are not simulated"),
             // The name is checked now, and whatever has it then is replaced.
             Op::Replace { swap, inode, path } => {
                 self.lookup(server, swap, now)?;
@@ -183,7 +182,7 @@ impl Client {
                 }
                 return Ok(Output::Stat(stat));
             }
-            Op::Read { offset, len, .. } => {
+            Op::Read { offset, len, .. } | Op::ReadOpen { offset, len, .. } => {
                 let bytes = server.inodes[first].read(*offset as usize, *len);
                 return Ok(Output::Bytes(bytes.to_vec().into()));
             }
@@ -216,11 +215,7 @@ impl Client {
             }
             Op::SyncName(_) | Op::SyncDir(_) => {}
             Op::Reclaim { .. } => return Ok(Output::Occupied),
-            Op::Lookup(_)
-            | Op::Touch(_)
-            | Op::Date(..)
-            | Op::Unmark { .. }
-            | Op::ReadOpen { .. } => {}
+            Op::Lookup(_) | Op::Touch(_) | Op::Date(..) | Op::Unmark { .. } => {}
             Op::Rename { from, to } => server.rename((first, leaf(from)), (second, leaf(to)))?,
             Op::Link { to, .. } | Op::Pin { to, .. } => server.link(first, (second, leaf(to)))?,
             Op::Unlink(name) | Op::RemoveDir(name) => server.remove((first, leaf(name)))?,

@@ -5,6 +5,7 @@
 
 mod audit;
 mod client;
+mod collective;
 mod daemon;
 mod decisions;
 mod faults;

@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use plaitfs_engine::FileKey;
 use plaitfs_engine::backing::{Anchor, Stat};
 use plaitfs_engine::format::frame::Birth;
-use plaitfs_engine::format::layout::{FILES, LOST, Name, PEERS, POINTERS, SPILLS, STAGE, TEMP};
+use plaitfs_engine::format::layout::{
+    FILES, LOST, Name, PEERS, POINTERS, READERS, SPILLS, STAGE, TEMP,
+};
 use plaitfs_engine::format::listing::Listing;
 use rustix::io::{Errno, Result};
 
@@ -85,7 +87,7 @@ impl Server {
     pub fn new() -> Self {
         let root = |number| Inode { number, links: 1, ..Inode::default() };
         let mut server = Self { inodes: vec![root(0), root(1)], ..Self::default() };
-        for name in [FILES, LOST, PEERS, POINTERS, SPILLS, STAGE, TEMP] {
+        for name in [FILES, LOST, PEERS, POINTERS, READERS, SPILLS, STAGE, TEMP] {
             server.create((STATE, name)).unwrap();
         }
         server

@@ -1,7 +1,9 @@
 //! Collective reads.
 
 use std::fs;
+use std::io::{Read, Seek};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::thread;
 
 use plaitfs_client::{File, Mode};
@@ -15,7 +17,26 @@ fn random_file(cluster: &Cluster, name: &str, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
     fs::write(cluster.main_file(name), &bytes).unwrap();
+    evict(cluster, name);
     bytes
+}
+
+/// A file that a node has in memory is read directly. So these tests need a backing on a disk.
+fn evict(cluster: &Cluster, name: &str) {
+    for rank in &cluster.ranks {
+        let file = fs::File::open(rank.backing.join(name)).unwrap();
+        file.sync_all().unwrap();
+        fadvise(file, 0, None, Advice::DontNeed).unwrap();
+    }
+}
+
+#[test]
+fn a_file_that_the_node_has_in_memory_is_read_directly() {
+    let cluster = Cluster::of(2).local_backing().config(RULE).start();
+    let bytes = random_file(&cluster, "a.in", 3 * MIB + 5);
+    fs::read(cluster.main_file("a.in")).unwrap();
+    assert!(cluster.ranks.iter().all(|rank| fs::read(rank.path("a.in")).unwrap() == bytes));
+    assert_eq!(totals(&cluster.ranks), (0, 0));
 }
 
 /// The bytes that the ranks have read from the backing, and from each other.
@@ -33,17 +54,28 @@ fn totals(ranks: &[Rank]) -> (usize, usize) {
 fn ranks_that_read_one_file_share_its_stripes() {
     let cluster = Cluster::of(4).config(RULE).start();
     let len = 20 * MIB + 17;
-    let by_rule = |rank: &Rank| fs::read(rank.path("a.in")).unwrap();
-    let by_call = |rank: &Rank| {
-        let file = File::open(rank.path("b"), Mode::Read).unwrap();
-        file.start_read_at_all(vec![0; len + 1], 0).unwrap().wait().unwrap()
+    type Reader = Box<dyn FnMut(usize) -> Vec<u8> + Send>;
+    let by_rule: fn(PathBuf) -> Reader = |path| {
+        let mut file = fs::File::open(path).unwrap();
+        Box::new(move |len| {
+            let mut bytes = Vec::new();
+            file.rewind().and_then(|()| (&file).take(len as u64).read_to_end(&mut bytes)).unwrap();
+            bytes
+        })
     };
-    for (name, read) in [("a.in", &by_rule as &(dyn Fn(&Rank) -> Vec<u8> + Sync)), ("b", &by_call)]
-    {
+    let by_call: fn(PathBuf) -> Reader = |path| {
+        let file = File::open(path, Mode::Read).unwrap();
+        Box::new(move |len| file.start_read_at_all(vec![0; len], 0).unwrap().wait().unwrap())
+    };
+    for (name, open) in [("a.in", by_rule), ("b", by_call)] {
         let (bytes, before) = (random_file(&cluster, name, len), totals(&cluster.ranks));
+        let mut readers: Vec<_> = cluster.ranks.iter().map(|rank| open(rank.path(name))).collect();
+        // These ranks share one page cache, so each makes its choice before another has read it all.
+        readers.iter_mut().for_each(|read| _ = read(1));
         thread::scope(|scope| {
-            for rank in &cluster.ranks {
-                scope.spawn(|| assert!(read(rank) == bytes, "{name} was misread"));
+            for mut read in readers {
+                let bytes = &bytes;
+                scope.spawn(move || assert!(read(len + 1) == *bytes, "{name} was misread"));
             }
         });
         let (from_backing, from_peers) = totals(&cluster.ranks);
@@ -62,6 +94,10 @@ fn a_changed_file_is_never_served_stale() {
     let mut bytes = random_file(&cluster, "a.in", 3 * MIB);
     let open = |path| fs::File::options().read(true).write(true).open(path).unwrap();
     let readers: Vec<_> = cluster.ranks.iter().map(|rank| open(rank.path("a.in"))).collect();
+    for reader in &readers {
+        evict(&cluster, "a.in");
+        reader.read_exact_at(&mut [0], 0).unwrap();
+    }
     let check = |bytes: &[u8], what: &str| {
         for reader in &readers {
             let mut found = vec![0; bytes.len()];

@@ -207,3 +207,33 @@ fn no_walk_consumes_a_queue_and_nothing_can_be_changed_there() {
         head -n 1 d/q; cat ../../d/q; take ../../d/q"#;
     assert_eq!(shell(&cluster[0], script).succeeds(), "regular empty file 444\n1\n1\n2\n3\n2\n");
 }
+
+#[test]
+fn takers_that_share_a_move_each_get_what_they_asked_for() {
+    use plaitfs_client::{Amount, File, Mode};
+    let cluster = Cluster::of(2).start();
+    let queue: String = (0..20_000).map(|number| format!("{number:07}\n")).collect();
+    std::fs::write(cluster[0].path("queue"), &queue).unwrap();
+    let taker = |number: usize| {
+        let file = File::open(cluster[number % 2].path("queue"), Mode::Read).unwrap();
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(number as u64), Vec::new());
+        loop {
+            // The largest is too long to come with its answer.
+            let lines = if random.u32(..500) == 0 { 2000 } else { random.u64(1..4) };
+            let amount =
+                if random.bool() { Amount::Lines(lines) } else { Amount::Bytes(8 * lines) };
+            let before = taken.len();
+            if file.read_shared_to(amount, &mut taken).unwrap() == 0 {
+                return taken;
+            }
+            assert!(taken.len() - before == 8 * lines as usize || taken.ends_with(b"0019999\n"));
+        }
+    };
+    let taken: Vec<_> = std::thread::scope(|scope| {
+        let takers: Vec<_> = (0..32).map(|number| scope.spawn(move || taker(number))).collect();
+        takers.into_iter().flat_map(|taker| taker.join().unwrap()).collect()
+    });
+    let mut lines: Vec<_> = taken.chunks(8).collect();
+    lines.sort();
+    assert!(lines.concat() == queue.as_bytes(), "not every line was taken once");
+}

@@ -5,6 +5,7 @@
 
 mod appends;
 mod bulk;
+mod collective;
 mod delays;
 mod footprint;
 mod growth;
@@ -13,6 +14,7 @@ mod large_file;
 mod lines;
 mod measure;
 mod mpi;
+mod mpi_io;
 mod null_fs;
 mod page;
 mod plot;
@@ -66,9 +68,13 @@ const CASES: &[(&[&str], &[Case])] = &[
             ("large-file-read", large_file::read),
             ("ordered-1MiB", |effort| sharing::ordered(effort, 1 << 20, 48)),
             ("ordered-100B", |effort| sharing::ordered(effort, 100, 200)),
-            ("read-shared-batched", |effort| sharing::shared_reads(effort, 100, 100_000)),
-            ("read-shared-unbatched", |effort| sharing::shared_reads(effort, 1, 5000)),
-            ("collective-read", sharing::collective),
+            ("read-shared-batched", |effort| sharing::shared_reads(effort, 4, 100, 100_000)),
+            ("read-shared-unbatched", |effort| sharing::shared_reads(effort, 4, 1, 5000)),
+            ("read-shared-64", |effort| sharing::shared_reads(effort, 64, 1, 50_000)),
+            ("collective-cached", collective::cached),
+            ("collective-capped", collective::capped),
+            ("mpi-io-shared", |effort| mpi_io::writes(effort, "shared", 100_000, 10.0)),
+            ("mpi-io-ordered", |effort| mpi_io::writes(effort, "ordered", 10_000, 1.0)),
             ("shaped-rails", rails::shaped),
             ("idle", footprint::idle),
             ("start-up", footprint::start_up),

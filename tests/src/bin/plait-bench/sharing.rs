@@ -1,7 +1,6 @@
-//! Ordered writes, shared reads and collective reads.
+//! Ordered writes and shared reads.
 
 use std::fs;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Barrier;
 use std::thread;
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 use plaitfs_client::{Amount, File, Group, Mode};
 use plaitfs_tests::{Cluster, Rank, Run, programs};
 
-use crate::measure::{Effort, HOUR, Side, fresh_name, median_of, ranks};
+use crate::measure::{Effort, HOUR, Side, fresh_name, ranks};
 use crate::table::{Table, Target};
 
 const TASKS: usize = 4;
@@ -27,12 +26,12 @@ fn cluster_with_mpi() -> Cluster {
 /// Gives the time, and the number of reads.
 fn on_mpi(
     cluster: &Cluster,
-    pointer: &str,
+    (pointer, tasks): (&str, usize),
     job: (&str, &Path),
     sizes: [usize; 2],
 ) -> (Duration, usize) {
     let mut mpirun = cluster.mpirun();
-    mpirun.args(["--mca", "io", "ompio", "--mca", "sharedfp", pointer, "-n", &TASKS.to_string()]);
+    mpirun.args(["--mca", "io", "ompio", "--mca", "sharedfp", pointer, "-n", &tasks.to_string()]);
     mpirun.args(["./shared_pointer", job.0]).arg(job.1).args(sizes.map(|size| size.to_string()));
     let outcome = mpirun.outcome_within(HOUR);
     assert!(outcome.status.success(), "{outcome:?}");
@@ -41,11 +40,15 @@ fn on_mpi(
 }
 
 /// Runs a task on each rank, all starting together.
-fn on_each<T: Send>(ranks: &[Rank], task: impl Fn(usize, &Rank) -> T + Sync) -> (Duration, Vec<T>) {
+pub fn on_each<'a, T: Send>(
+    ranks: impl IntoIterator<Item = &'a Rank>,
+    task: impl Fn(usize, &Rank) -> T + Sync,
+) -> (Duration, Vec<T>) {
+    let ranks: Vec<_> = ranks.into_iter().collect();
     let (ready, task) = (&Barrier::new(ranks.len() + 1), &task);
     thread::scope(|scope| {
         let run = |(number, rank)| scope.spawn(move || (ready.wait(), task(number, rank)).1);
-        let threads: Vec<_> = ranks.iter().enumerate().map(run).collect();
+        let threads: Vec<_> = ranks.into_iter().enumerate().map(run).collect();
         ready.wait();
         let start = Instant::now();
         let results = threads.into_iter().map(|thread| thread.join().unwrap()).collect();
@@ -83,7 +86,7 @@ pub fn ordered(effort: Effort, length: usize, rounds: usize) -> Table {
     };
     let with = |pointer| {
         let path = cluster.root().join(fresh_name());
-        let (time, _) = on_mpi(&cluster, pointer, ("write", &path), [length, rounds]);
+        let (time, _) = on_mpi(&cluster, (pointer, TASKS), ("write", &path), [length, rounds]);
         check(&path);
         time
     };
@@ -100,7 +103,7 @@ pub fn ordered(effort: Effort, length: usize, rounds: usize) -> Table {
     effort.compare(&job, rounds, "Rounds", &sides)
 }
 
-pub fn shared_reads(effort: Effort, batch: u64, lines: usize) -> Table {
+pub fn shared_reads(effort: Effort, takers: usize, batch: u64, lines: usize) -> Table {
     let (cluster, lines) = (cluster_with_mpi(), effort.size(lines));
     let text: String = (0..lines).map(|number| format!("{number:099}\n")).collect();
     let queue = cluster.main_file("queue");
@@ -108,7 +111,7 @@ pub fn shared_reads(effort: Effort, batch: u64, lines: usize) -> Table {
     fs::File::open(&queue).unwrap().sync_all().unwrap();
     let on_plait = || {
         File::open(cluster[0].path("queue"), Mode::Read).unwrap().seek(0).unwrap();
-        let (time, taken) = on_each(&cluster.ranks, |_, rank| {
+        let (time, taken) = on_each(cluster.ranks.iter().cycle().take(takers), |_, rank| {
             let (file, mut taken) =
                 (File::open(rank.path("queue"), Mode::Read).unwrap(), Vec::new());
             while file.read_shared_to(Amount::Lines(batch), &mut taken).unwrap() > 0 {}
@@ -120,61 +123,21 @@ pub fn shared_reads(effort: Effort, batch: u64, lines: usize) -> Table {
         time
     };
     let on_locked_file = || {
-        let (time, reads) = on_mpi(&cluster, "lockedfile", ("read", &queue), [LINE, 0]);
+        let (time, reads) = on_mpi(&cluster, ("lockedfile", takers), ("read", &queue), [LINE, 0]);
         assert_eq!(reads, lines);
         time
     };
-    let target = if batch > 1 { Target::AtLeast(1.0) } else { Target::None };
+    let target = match (takers, batch) {
+        (_, 2..) => Target::AtLeast(1.0),
+        (64.., _) => Target::AtLeast(0.5),
+        _ => Target::None,
+    };
     let sides = [
         Side::new("plaitfs", Target::None, on_plait),
         Side::new("Open MPI, `sharedfp lockedfile`, one at a time", target, on_locked_file),
     ];
     let job = format!(
-        "{TASKS} tasks take {lines} lines of {LINE} B, {batch} at a time. plaitfs syncs its pointer each time; Open MPI never does."
+        "{takers} tasks on {TASKS} ranks take {lines} lines of {LINE} B, {batch} at a time. plaitfs syncs its pointer each time; Open MPI never does."
     );
     effort.compare(&job, lines, "Lines", &sides)
-}
-
-pub fn collective(effort: Effort) -> Table {
-    let config = "[[files]]\nmatch = '*.bin'\ncollective_read = true";
-    let (cluster, mut bytes) = (ranks(8).config(config).start(), vec![0; effort.size(256 << 20)]);
-    fastrand::fill(&mut bytes);
-    // The kernel's count of what the daemons have read, by any means.
-    let read_so_far = || -> usize {
-        let rchar = |rank: &Rank| {
-            let io = fs::read_to_string(format!("/proc/{}/io", rank.pid())).unwrap();
-            io.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
-        };
-        cluster.ranks.iter().map(rchar).sum()
-    };
-    let measure = |name: &str| {
-        fs::write(cluster.main_file(name), &bytes).unwrap();
-        fs::File::open(cluster.main_file(name)).unwrap().sync_all().unwrap();
-        let before = read_so_far();
-        let (time, _) = on_each(&cluster.ranks, |_, rank| {
-            let (mut file, mut buffer) =
-                (fs::File::open(rank.path(name)).unwrap(), vec![0; 1 << 20]);
-            for expected in bytes.chunks(buffer.len()) {
-                file.read_exact(&mut buffer[..expected.len()]).unwrap();
-                assert!(buffer.starts_with(expected));
-            }
-        });
-        fs::remove_file(cluster.main_file(name)).unwrap();
-        [(read_so_far() - before) as f64 / bytes.len() as f64, time.as_secs_f64()]
-    };
-    let run = |_| [measure(&fresh_name()), measure("direct")].concat();
-    let runs: Vec<_> = (0..effort.rounds).map(run).collect();
-    let median = |figure: usize| median_of(runs.iter().map(|run| run[figure]).collect());
-    Table::figures(
-        &format!(
-            "8 ranks each read one file of {} MiB, which is in the backing's page cache.",
-            bytes.len() >> 20
-        ),
-        &[
-            ("read from the backing, collectively", median(0), "x the file", Target::AtMost(1.2)),
-            ("read from the backing, directly", median(2), "x the file", Target::None),
-            ("time, collectively", median(1), " s", Target::None),
-            ("time, directly", median(3), " s", Target::None),
-        ],
-    )
 }

@@ -46,7 +46,7 @@ impl Files {
             .iter()
             .for_each(|it| it.has_read(offset + wanted as u64, view.len()));
         let mut filled = 0;
-        if handle.collective.load(Relaxed) {
+        if handle.collective.decide(&file, view.len()) {
             filled = self.read_stripes(caller, &file, &view, offset, &mut buffer[..wanted])?;
         }
         Ok(filled + read_into(&file, &mut buffer[filled..wanted], offset + filled as u64)?)
@@ -54,7 +54,7 @@ impl Files {
 
     /// The handle's file, if it plainly has nothing to merge, and its state is of no other use to a read.
     fn at_rest(&self, handle: &Handle) -> Option<(Arc<File>, View)> {
-        let file = handle.file.lock().clone().filter(|_| !handle.collective.load(Relaxed))?;
+        let file = handle.file.lock().clone().filter(|_| handle.collective.is_direct())?;
         self.names.view_at_rest(&handle.node, &file).map(|view| (file, view))
     }
 

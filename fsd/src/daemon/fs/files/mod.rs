@@ -12,8 +12,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::{Mutex, RwLock};
 use plaitfs_config::{FileRules, Pointer};
@@ -58,7 +58,7 @@ pub struct Handle {
     overwritten: Mutex<Option<Range<u64>>>,
     /// Where its positional writes have reached, as long as each was at the end of the file.
     frontier: AtomicU64,
-    collective: AtomicBool,
+    collective: collective::Choice,
 }
 
 pub struct Opened {
@@ -80,7 +80,7 @@ impl Handle {
     }
 
     pub fn read_collectively(&self) {
-        self.collective.store(true, Relaxed);
+        self.collective.want();
     }
 
     fn keep(&self, file: Arc<File>) -> Arc<File> {
@@ -201,7 +201,7 @@ impl Files {
             indexed: access::indexed_len(&view.listing, len),
             overwritten: Mutex::default(),
             frontier: len.into(),
-            collective: self.rules.collective_read(&path).into(),
+            collective: collective::Choice::new(self.rules.collective_read(&path)),
         };
         let appends = disguises || (writes && flags.contains(OFlags::APPEND));
         if appends {

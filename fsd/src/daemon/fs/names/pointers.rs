@@ -30,7 +30,10 @@ pub struct Direct<'a> {
 
 impl Disk for Direct<'_> {
     async fn perform(&self, op: Op) -> Result<Output> {
-        self.names.waits.ensure_awaited(self.caller)?;
+        // A move that has begun is seen through, since it may be for other callers too.
+        if !matches!(op, Op::List(_) | Op::SyncDir(_)) {
+            self.names.waits.ensure_awaited(self.caller)?;
+        }
         self.names.backing.perform(&op)
     }
 }

@@ -4,6 +4,7 @@ mod parts;
 mod queues;
 mod scan;
 mod takes;
+mod turns;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,15 +22,12 @@ use crate::fs::files::{Files, Handle};
 use crate::fs::names::Names;
 use crate::fs::waits::Waits;
 
-/// Takers on one rank would only spoil each other's moves, so they take turns, by inode number.
-const TURNS: usize = 32;
-
 pub struct Sharing {
     names: Arc<Names>,
     files: Arc<Files>,
     appends: Arc<Appends>,
     waits: Arc<Waits>,
-    turns: [Mutex<()>; TURNS],
+    turns: turns::Turns,
     history: scan::LastHistory,
     users: parts::Users,
 }

@@ -1,5 +1,6 @@
 //! Moves a file's shared pointer on behalf of a process, on that process's own request thread.
 
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
@@ -11,11 +12,12 @@ use plaitfs_engine::protocol::{Ask, Command, Purpose};
 use plaitfs_engine::{Context, Error, Result, access};
 use rustix::io::Errno;
 
-use super::{Sharing, TURNS};
+use super::Sharing;
+use super::scan::Found;
+use super::turns::{Called, Taken, Turn, Wish};
 use crate::fs::Caller;
 use crate::fs::files::Handle;
-use crate::fs::names::{ensure_named, run};
-use crate::fs::waits::POLL;
+use crate::fs::names::{View, ensure_named, run};
 
 const DISMISS: Ask = Ask::Barrier(Purpose::Dismiss);
 
@@ -66,61 +68,89 @@ impl Sharing {
         handle: &Handle,
         amount: Amount,
         through: Option<client::View>,
-    ) -> Result<(Span, Vec<u8>)> {
+    ) -> Result<Taken> {
         self.moving(caller, handle, |pointer| {
-            self.take_by(caller, (handle, pointer), amount, through)
+            self.take_by(caller, handle, Wish { pointer, amount, through })
         })
     }
 
-    fn take_by(
-        &self,
-        caller: &Caller,
-        (handle, pointer): (&Handle, Pointer),
-        amount: Amount,
-        through: Option<client::View>,
-    ) -> Result<(Span, Vec<u8>)> {
+    fn take_by(&self, caller: &Caller, handle: &Handle, wish: Wish) -> Result<Taken> {
         let store = self.names.store(caller);
         let (since, mut merges, mut failure) = (Instant::now(), 0, None);
         loop {
-            let turn = loop {
-                match self.turns[pointer.key.0 as usize % TURNS].try_lock_for(POLL) {
-                    Some(turn) => break turn,
-                    None => self.waits.go_on(caller, since)?,
-                }
+            let mut turn = match self.turns.wait(wish, || self.waits.go_on(caller, since))? {
+                Called::ToTake(turn) => turn,
+                Called::Served(taken) => return Ok(taken),
             };
-            let (mut count, mut unmerged, mut bytes) = (0, None, None);
-            let claim = run(pointer.claim(&store, async |start, _| {
-                self.refresh(caller, handle)?;
-                let (file, view) = self.files.current(caller, handle)?;
-                ensure_named(&view)?;
-                let found = self.scan(&file, &view, start, amount, through)?;
-                let tries = if found.ragged { 1 + DISMISSALS } else { u32::from(found.short) };
-                let lags = merges < tries && failure.is_none();
-                unmerged = access::merge_first(&view.listing, true).filter(|_| lags);
-                let end = if unmerged.is_some() { start } else { found.end };
-                (count, bytes) = (found.count, None);
-                if through.is_none() && end - start <= MAX_INLINE as u64 {
-                    let bytes = bytes.insert(vec![0; (end - start) as usize]);
-                    file.read_exact_at(bytes, start).context(|| "it was truncated meanwhile")?;
-                }
-                Ok(end)
-            }))?;
+            let (mut span, mut unmerged, mut bytes) = (Span::default(), None, None);
+            let mut others = Vec::new();
+            let moved = run(async {
+                let choose = async |start, era| {
+                    others.clear();
+                    turn.gather();
+                    self.refresh(caller, handle)?;
+                    let (file, view) = self.files.current(caller, handle)?;
+                    ensure_named(&view)?;
+                    let found = self.scan(&file, &view, start, wish.amount, wish.through)?;
+                    let tries = if found.ragged { 1 + DISMISSALS } else { u32::from(found.short) };
+                    let lags = merges < tries && failure.is_none();
+                    unmerged = access::merge_first(&view.listing, true).filter(|_| lags);
+                    let end = if unmerged.is_some() { start } else { found.end };
+                    bytes = inline(&file, start..end, wish)?;
+                    span = Span {
+                        start,
+                        end,
+                        count: found.count,
+                        era: bytes.is_none().then_some(era),
+                    };
+                    if !found.short {
+                        others = self.find_for(&turn, (&file, &view), (end, era), wish.pointer);
+                    }
+                    Ok(others.last().map_or(end, |(span, _)| span.end))
+                };
+                let claim = wish.pointer.claim(&store, choose).await?;
+                claim.confirm(&store).await.map(drop)
+            });
+            // An interruption comes only before a move. After any other error, one may have been made.
+            if !moved.as_ref().is_err_and(|error| error.errno() == Errno::INTR) {
+                others.into_iter().for_each(|taken| turn.serve(moved.clone().map(|()| taken)));
+            }
             drop(turn);
-            let era = bytes.is_none().then_some(claim.era);
-            let Range { start, end } = run(claim.confirm(&store))?;
+            moved?;
             let merge = match unmerged {
                 Some(Command::Ask(file, _)) if merges > 0 => Command::Ask(file, DISMISS),
                 Some(merge) => merge,
                 // A queue whose lines cannot be merged is not empty.
                 None => {
-                    let taken = (Span { start, end, count, era }, bytes.unwrap_or_default());
-                    return failure.filter(|_| count == 0).map_or(Ok(taken), Err);
+                    let failure = failure.filter(|_| span.count == 0);
+                    return failure.map_or(Ok((span, bytes.unwrap_or_default())), Err);
                 }
             };
             self.appends.seal(caller, &handle.appender);
             failure = self.waits.command(caller, merge).err();
             merges += 1;
         }
+    }
+
+    /// What the first of a turn's party would get. It ends before one whose wish is not met in full.
+    fn find_for(
+        &self,
+        turn: &Turn,
+        (file, view): (&File, &View),
+        (mut at, era): (u64, u32),
+        pointer: Pointer,
+    ) -> Vec<Taken> {
+        let wishes = turn.party.iter().map(|waiter| waiter.wish);
+        let find = |wish: Wish| {
+            let found = self.scan(file, view, at, wish.amount, wish.through).ok();
+            let Found { end, count, .. } =
+                found.filter(|it| !it.short && wish.pointer == pointer)?;
+            let start = std::mem::replace(&mut at, end);
+            let bytes = inline(file, start..end, wish).ok()?;
+            let span = Span { start, end, count, era: bytes.is_none().then_some(era) };
+            Some((span, bytes.unwrap_or_default()))
+        };
+        wishes.map_while(find).collect()
     }
 
     /// A client's copy of a queue that was filled again would be handed out a second time.
@@ -130,6 +160,16 @@ impl Sharing {
         }
         Ok(())
     }
+}
+
+/// None if the client is to read the bytes itself.
+fn inline(file: &File, Range { start, end }: Range<u64>, wish: Wish) -> Result<Option<Vec<u8>>> {
+    if wish.through.is_some() || end - start > MAX_INLINE as u64 {
+        return Ok(None);
+    }
+    let mut bytes = vec![0; (end - start) as usize];
+    file.read_exact_at(&mut bytes, start).context(|| "it was truncated meanwhile")?;
+    Ok(Some(bytes))
 }
 
 pub fn truncated() -> Error {

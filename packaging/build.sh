@@ -28,6 +28,8 @@ fill() {
         [[ $program = *-mpi && ! -e $program ]] ||
             "${CROSS:+$CROSS-linux-gnu-}strip" --strip-debug -o "$1/bin/${program##*/}" "$program"
     done
+    # It comes out of the program, which must run here for that.
+    [ -n "${CROSS-}" ] || "$plait" library "$1/lib"
     "$plait" man-pages "$share/man"
     gzip -9n "$share"/man/*/*
     ln -s mount.fuse.plait.8.gz "$share/man/man8/umount.fuse.plait.8.gz"
@@ -89,6 +91,7 @@ rpm() {
     mkdir -p tree/etc/plait
     cp -al prefix tree/usr
     mv tree/usr/share/zsh/{vendor-completions,site-functions}
+    mv tree/usr/{lib,lib64}
     mkdir tree/usr/sbin
     ln -s ../bin/plait tree/usr/sbin/mount.fuse.plait
     ln -s ../bin/plait tree/usr/sbin/umount.fuse.plait

@@ -23,6 +23,7 @@ cp -a %{tree}/. %{buildroot}
 %dir /etc/plait
 /usr/bin/*
 /usr/sbin/*
+/usr/lib64/libplait.so
 /usr/lib/systemd/system/*
 /usr/share/plait
 /usr/share/doc/plaitfs

@@ -122,7 +122,9 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    serde_json::from_slice(bytes[..bytes.len().min(LEN)].trim_ascii_end()).map_err(|error| {
+    // This stops where the padding starts.
+    let mut json = serde_json::Deserializer::from_slice(&bytes[..bytes.len().min(LEN)]);
+    T::deserialize(&mut json).map_err(|error| {
         io::Error::other(format!("the program and plaitd differ in version: {error}"))
     })
 }

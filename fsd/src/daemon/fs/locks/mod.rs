@@ -252,7 +252,8 @@ impl Locks {
         }
         let grant = |held: &mut Held| (held.granted, held.locked) = (true, true);
         table(node).held.lock().entry(key).and_modify(grant);
-        Ok(())
+        // What the last holder wrote must be seen, as it is on NFS.
+        self.names.backing().refresh(&file)
     }
 
     fn await_lock(&self, caller: &Caller, file: &File, lock: Lock) -> rustix::io::Result<()> {

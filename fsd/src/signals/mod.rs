@@ -20,7 +20,18 @@ const FORWARDED: [Signal; 6] =
 /// Catches the signals that ask a job to stop or to save its state, and that of a child's end. They stay
 /// caught for good, so that they do not cut a merge short.
 pub fn catch() -> Result<SignalsInfo<WithOrigin>> {
-    Ok(SignalsInfo::new(FORWARDED.into_iter().chain([Signal::CHILD]).map(Signal::as_raw))?)
+    let caught = FORWARDED.into_iter().filter(|it| *it != Signal::HUP || !is_under_nohup());
+    Ok(SignalsInfo::new(caught.chain([Signal::CHILD]).map(Signal::as_raw))?)
+}
+
+/// A handler would undo that, for the children too.
+fn is_under_nohup() -> bool {
+    // SAFETY: zeros are a valid action, and with no new one the call only reads the old.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Waits for a child, and passes on to it the signals that come meanwhile.

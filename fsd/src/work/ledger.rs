@@ -95,12 +95,22 @@ impl Reader {
     }
 
     /// Passes on the entries that have come since the last call.
-    pub fn catch_up(&mut self, mut apply: impl FnMut(Entry)) -> Result<()> {
+    pub fn catch_up(&mut self, apply: impl FnMut(Entry)) -> Result<()> {
+        self.read(|_| false, apply)
+    }
+
+    /// The same, once, for a ledger in the backing, whose end may be in the middle of a merge.
+    pub fn glance(mut self, apply: impl FnMut(Entry)) -> Result<()> {
+        let is_cut = |line: &[u8]| !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_ENTRY;
+        self.read(|line| line.contains(&0) || is_cut(line), apply)
+    }
+
+    fn read(&mut self, is_end: impl Fn(&[u8]) -> bool, mut apply: impl FnMut(Entry)) -> Result<()> {
         let (path, mut line) = (&self.path, Vec::new());
         loop {
             line.clear();
             let read = self.file.by_ref().take(LONGEST_ENTRY).read_until(b'\n', &mut line);
-            if read.context(|| format!("cannot read {path:?}"))? == 0 {
+            if read.context(|| format!("cannot read {path:?}"))? == 0 || is_end(&line) {
                 return Ok(());
             }
             self.count += 1;

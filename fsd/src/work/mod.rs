@@ -103,7 +103,7 @@ impl Work {
         book.set_lines(Queue::at(&self.queue).read_if_changed()?.unwrap_or_default());
         match Reader::open(&self.ledger()) {
             Err(error) if error.errno() == Errno::NOENT => {}
-            reader => reader?.catch_up(|entry| _ = book.apply(entry))?,
+            reader => reader?.glance(|entry| _ = book.apply(entry))?,
         }
         let now = jiff::Timestamp::now().as_second();
         let orphans = book.orphans(|_, it| now - it.wrote > it.lease.as_secs() as i64).count();

@@ -23,31 +23,49 @@ pub struct Line {
     /// From 1, as an editor counts.
     pub number: usize,
     pub text: Box<[u8]>,
+    ended: bool,
 }
 
 pub struct Queue {
     path: PathBuf,
     seen: Option<(u64, u64, i64, i64)>,
+    /// The last line at the first read, which needs no newline.
+    first_end: Option<Key>,
+    /// The number of a line that is left out, since somebody may be half way through adding it.
+    pub unfinished: Option<usize>,
 }
 
 impl Queue {
     pub fn at(path: &Path) -> Self {
-        Self { path: path.into(), seen: None }
+        Self { path: path.into(), seen: None, first_end: None, unfinished: None }
     }
 
     /// All lines, unless the file is as it was at the last call.
     pub fn read_if_changed(&mut self) -> Result<Option<Vec<Line>>> {
-        let mut read = || {
-            let file = File::open(&self.path)?;
-            let stamp = |it: Metadata| (it.ino(), it.len(), it.mtime(), it.mtime_nsec());
-            let now = stamp(file.metadata()?);
-            if now.1 > MOST_BYTES {
-                return Err(invalid("it is larger than 2 GiB; split it"));
-            }
-            let changed = self.seen.replace(now) != Some(now);
-            changed.then(|| lines(BufReader::with_capacity(1 << 20, file))).transpose()
-        };
-        read().context(|| format!("cannot read the queue {:?}", self.path))
+        self.read().context(|| format!("cannot read the queue {:?}", self.path))
+    }
+
+    fn read(&mut self) -> Result<Option<Vec<Line>>> {
+        if !self.path.metadata()?.is_file() {
+            return Err(invalid("it must be a regular file, since it is read more than once"));
+        }
+        let file = File::open(&self.path)?;
+        let stamp = |it: Metadata| (it.ino(), it.len(), it.mtime(), it.mtime_nsec());
+        let now = stamp(file.metadata()?);
+        if now.1 > MOST_BYTES {
+            return Err(invalid("it is larger than 2 GiB; split it"));
+        }
+        let before = self.seen.replace(now);
+        if before == Some(now) {
+            return Ok(None);
+        }
+        let mut lines = lines(BufReader::with_capacity(1 << 20, file))?;
+        if before.is_none() {
+            self.first_end = lines.last().map(|line| line.key);
+        }
+        let unfinished = lines.pop_if(|line| !line.ended && Some(line.key) != self.first_end);
+        self.unfinished = unfinished.map(|line| line.number);
+        Ok(Some(lines))
     }
 }
 
@@ -72,7 +90,8 @@ pub(super) fn lines(mut input: impl BufRead) -> Result<Vec<Line>> {
                 let hash = blake3::hash(text);
                 let first = Key::from_be_bytes(std::array::from_fn(|at| hash.as_bytes()[at]));
                 let earlier = repeats.entry(first).or_default();
-                lines.push(Line { key: first.wrapping_add(*earlier), number, text: text.into() });
+                let (key, ended) = (first.wrapping_add(*earlier), read.ends_with(b"\n"));
+                lines.push(Line { key, number, text: text.into(), ended });
                 *earlier += 1;
                 continue;
             }
@@ -93,6 +112,17 @@ mod tests {
     #[test]
     fn a_queue_from_an_editor_reads_like_a_clean_one() {
         assert_eq!(keys("\u{feff}a b\r\n\r\n \t\n c\r\nd"), keys("a b\n c\nd\n"));
+    }
+
+    #[test]
+    fn a_line_that_is_being_added_waits_for_its_newline() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut queue = Queue::at(file.path());
+        for (text, count) in [("a\nb", 2), ("aa\nb", 2), ("a\nb\nhal", 2), ("a\nb\nhalf\n", 3)] {
+            std::fs::write(&file, text).unwrap();
+            assert_eq!(queue.read_if_changed().unwrap().unwrap().len(), count, "{text:?}");
+            assert_eq!(queue.unfinished, text.ends_with("hal").then_some(3));
+        }
     }
 
     #[test]

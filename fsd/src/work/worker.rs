@@ -75,11 +75,7 @@ impl<'a> Worker<'a> {
         });
         let mut pause = Duration::ZERO;
         while !self.is_over() {
-            // The news of one command's end may have been heard already, before another's start.
-            if !self.commands.has_ended() {
-                self.commands.listen(pause);
-            }
-            let ended = self.commands.take_ended()?;
+            let ended = self.commands.wait(pause)?;
             self.report(&ended)?;
             let bids = self.bid()?;
             if bids + ended.len() > 0 {
@@ -102,7 +98,7 @@ impl<'a> Worker<'a> {
 
     fn is_over(&self) -> bool {
         let counts = self.book.counts();
-        self.commands.count() == 0 && (self.is_leaving() || counts.waiting + counts.running == 0)
+        self.commands.is_empty() && (self.is_leaving() || counts.waiting + counts.running == 0)
     }
 
     fn is_leaving(&self) -> bool {
@@ -111,7 +107,7 @@ impl<'a> Worker<'a> {
 
     fn free(&self) -> usize {
         let slots = if self.is_leaving() { 0 } else { self.work.jobs.into() };
-        usize::saturating_sub(slots, self.commands.count())
+        usize::saturating_sub(slots, self.commands.running())
     }
 
     fn report(&mut self, ended: &[(Turn, ExitStatus)]) -> Result<()> {
@@ -142,8 +138,9 @@ impl<'a> Worker<'a> {
     fn bid(&mut self) -> Result<usize> {
         let (wanted, me) = (self.free(), &self.writer.worker);
         let orphans = self.book.orphans(|name, it| name != me && it.silence > it.lease);
+        // They come last, since one of them may be what killed its worker.
         let mut choice: Vec<_> =
-            orphans.chain(self.book.waiting()).take(wanted + self.spread).collect();
+            self.book.waiting().chain(orphans).take(wanted + self.spread).collect();
         if choice.len() > wanted {
             fastrand::shuffle(&mut choice);
             choice.truncate(wanted);
@@ -220,6 +217,9 @@ impl<'a> Worker<'a> {
         if let Some(signal) = self.commands.stopped_by {
             warn(format!("stopped with {}; the same command goes on from here", summary(counts)));
             return ExitCode::from(128 + signal.as_raw() as u8);
+        }
+        if let Some(number) = self.queue.unfinished {
+            warn(format!("line {number} was not run, since it was added with no newline yet"));
         }
         for it in self.book.failures().take(LISTED) {
             warn(format!("gave up line {} after {} tries: {:?}", it.line, it.tries, it.text));

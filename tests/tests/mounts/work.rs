@@ -144,6 +144,37 @@ fn a_worker_that_is_told_to_stop_gives_its_lines_back_at_no_cost() {
 }
 
 #[test]
+fn a_command_that_gets_the_signal_before_its_worker_is_not_done() {
+    let cluster = with_queue(1, numbers(1));
+    // The worker gets its own once it has waited for the command.
+    let script = "(while kill -0 $$; do :; done; kill $PPID) 2> /dev/null & exit 0";
+    ends(&mut work(&cluster[0], &[], script), 143);
+    assert_eq!(status(&cluster)["waiting"], 1);
+}
+
+#[test]
+fn a_hangup_stops_nothing_under_nohup() {
+    let cluster = with_queue(1, numbers(2));
+    let script = format!("kill -HUP $PPID $$; {RECORD}");
+    let mut nohup = cluster[0].command("nohup");
+    nohup.current_dir(cluster[0].path("")).arg(programs::plait());
+    nohup.args(["work", "queue", "--", "sh", "-c", &script, "sh"]).succeeds();
+    assert_eq!(results(&cluster), [1, 2]);
+}
+
+#[test]
+fn the_status_reads_a_ledger_that_is_in_the_middle_of_a_merge() {
+    let cluster = with_queue(1, numbers(2));
+    work(&cluster[0], &[], RECORD).succeeds();
+    let ledger = cluster[0].read("queue.work");
+    cluster[0].unmount();
+    for end in ["\0\0\0\n", r#"{"vers"#] {
+        fs::write(cluster.main_file("queue.work"), ledger.clone() + end).unwrap();
+        assert_eq!(status(&cluster)["done"], 2);
+    }
+}
+
+#[test]
 fn a_line_that_outlasts_the_lease_stays_with_its_live_worker() {
     let cluster = with_queue(2, numbers(1));
     let script = format!("{RECORD}; sleep 7");
@@ -162,6 +193,8 @@ fn mistakes_are_named_and_cost_no_line() {
     };
     assert!(ends(&mut plait(&["queue", "-j2", "--", "typo"]), 127).contains("typo"));
     assert!(ends(&mut plait(&["absent", "--", "true"]), 2).contains("absent"));
+    let pipe = ["/dev/stdin", "--ledger=other", "--", "true"];
+    assert!(ends(plait(&pipe).stdin(Stdio::piped()), 2).contains("regular file"));
     assert!(ends(&mut plait(&["queue", "--ledger=queue", "--", "true"]), 2).contains("line 1"));
     let bare = cluster.main_file("queue");
     let said = ends(&mut plait(&[bare.to_str().unwrap(), "--", "true"]), 2);

@@ -31,6 +31,8 @@ fn main() {
         "--cfg=preloaded",
         // A program that is linked with it then loads no second copy under `plait exec`.
         "-Clink-arg=-Wl,-soname,libplait.so",
+        // glibc's stdio tables point into it, so it must outlast a plugin that has loaded it.
+        "-Clink-arg=-Wl,-z,nodelete",
         &format!("--extern=plaitfs_lanes={lanes}"),
         "-o",
         &library,

@@ -90,11 +90,47 @@ fn order_holds_across_barriers_from_c_fortran_and_python() {
 fn linking_the_library_does_the_same_with_or_without_plait_exec() {
     let cluster = Cluster::of(TASKS).start();
     cluster.command(programs::plait()).args(["library", "lib"]).succeeds();
-    compile(&cluster, "mpicc.openmpi", "table.c", &["-Llib", "-lplait", "-Wl,-rpath,lib"]);
-    let mut plain = launcher(&cluster, "openmpi");
-    plain.arg("./program");
-    assert_steps(&cluster, "linked.bin", plain);
+    let link = ["-Llib", "-Wl,--no-as-needed", "-lplait", "-Wl,-rpath,$ORIGIN/lib"];
+    let fortran = ["-cpp", "-DBINDING=mpi", "-DFILE_TYPE=integer"];
+    for (compiler, source, options) in
+        [("mpif90", "table.f90", &fortran[..]), ("mpicc", "table.c", &[])]
+    {
+        compile(&cluster, &format!("{compiler}.openmpi"), source, &[options, &link].concat());
+        let mut plain = launcher(&cluster, "openmpi");
+        plain.arg("./program");
+        assert_steps(&cluster, source, plain);
+    }
     assert_steps(&cluster, "both.bin", served(&cluster, "openmpi", &["./program"]));
+
+    // Through another library, it comes after libc.
+    let script = "echo 'int main() { return puts(\"alive\") < 0; }' | cc -w -xc - -fPIC -shared \
+        -o libsolver.so \"$@\" && cc -o indirect -L. -lsolver -Wl,-rpath,.,-rpath,lib && ./indirect";
+    assert_eq!(cluster.command("sh").args(["-c", script, "sh"]).args(link).succeeds(), "alive\n");
+}
+
+#[test]
+fn large_counts_work_whether_or_not_the_library_has_them() {
+    let cluster = Cluster::of(TASKS).start();
+    for library in LIBRARIES {
+        compile(&cluster, &format!("mpicc.{library}"), "large.c", &[]);
+        served(&cluster, library, &["./program", &format!("mount%d/{library}")]).succeeds();
+        assert_eq!(cluster[0].read(library), "2 2 2\n21 11 1\n0 0 0\n");
+        assert_eq!(records(&cluster, library).len(), TASKS);
+    }
+}
+
+#[test]
+fn a_write_through_another_handle_does_not_move_the_pointer() {
+    let cluster = Cluster::of(TASKS).lifetime(patience() * 4).start();
+    let second = "row 0 0\nrow 1 0\nrow 2 0\nrow 0 1\nrow 1 1\nrow 2 1\n";
+    for library in LIBRARIES {
+        compile(&cluster, &format!("mpicc.{library}"), "table.c", &[]);
+        for (scene, rows) in [("second", second), ("groups", "row 0 0\nrow 2 0\n")] {
+            let name = format!("{library}.{scene}");
+            served(&cluster, library, &["./program", &format!("mount%d/{name}"), scene]).succeeds();
+            assert_eq!(cluster[0].read(&name), format!("{rows:\0<100}end"), "{name}");
+        }
+    }
 }
 
 #[test]

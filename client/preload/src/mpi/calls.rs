@@ -8,7 +8,7 @@ use super::board::Board;
 use super::file::{Data, File, Keeper, View};
 use super::library::{Family, Result, SUCCESS, Symbol, Words, checked, mpi, symbol};
 use super::mount::Appender;
-use super::{rounds, sys, table};
+use super::{rounds, sys, table, writers};
 
 const READ_ONLY: usize = 2;
 const READ_WRITE: usize = 8;
@@ -67,7 +67,7 @@ pub fn open(call: Call<'_>) -> Result {
     };
     let opened = sys::outermost(|| {
         fenced(call)?;
-        if !is_off && mode & (READ_ONLY | DELETE_ON_CLOSE | SEQUENTIAL) == 0 {
+        if !is_off && mode & READ_ONLY == 0 {
             // SAFETY: the library has just read the one and written the other.
             unsafe { adopt(comm, path as _, mode, *(handle as *const usize)) };
         }
@@ -92,10 +92,26 @@ unsafe fn adopt(
 ) -> Option<()> {
     // SAFETY: the path ends in a NUL.
     let on_mount = unsafe { Appender::is_on_mount(path) };
+    if on_mount {
+        // SAFETY: as above.
+        unsafe { writers::enter(handle, path, |other| _ = table::within(other, File::stop)) };
+    }
+    // A program that has only MPI's sessions has no world.
+    let mut has_world: c_int = 0;
+    mpi!(Initialized(&raw mut has_world)).ok()?;
+    if has_world == 0 || mode & (DELETE_ON_CLOSE | SEQUENTIAL) != 0 {
+        return None;
+    }
     let Some(family) = Family::loaded() else {
         return on_mount.then(|| explain("it has the interface of neither Open MPI nor MPICH"));
     };
-    let (slot, mut task) = (on_mount.then(table::claim).flatten(), 0);
+    // Tasks outside the communicator could move the end of the file through a handle of their own.
+    let [size, world] = [comm, family.world].map(|comm| {
+        let mut size: c_int = 0;
+        mpi!(Comm_size(comm, &raw mut size)).map(|()| size)
+    });
+    let suits = on_mount && (size == world || size == Ok(1) && mode & APPEND != 0);
+    let (slot, mut task) = (suits.then(table::claim).flatten(), 0);
     let _ = mpi!(Comm_rank(family.world, &raw mut task));
     // SAFETY: as above.
     let appender = slot.and_then(|slot| unsafe { Appender::open(path, task, &slot.order) });
@@ -103,7 +119,7 @@ unsafe fn adopt(
     let _ =
         mpi!(Allreduce(&raw const unable, &raw mut any_unable, 1, family.int64, family.max, comm));
     let board = (any_unable == 0).then(|| Board::new(family, comm)).flatten();
-    if on_mount && board.is_none() && task == 0 {
+    if suits && board.is_none() && task == 0 {
         explain(match any_unable {
             0 => "it cannot make a window for one-sided calls",
             _ => {
@@ -119,6 +135,7 @@ unsafe fn adopt(
 pub fn close(call: Call<'_>) -> Result {
     // SAFETY: the program passes the address of its handle.
     let handle = unsafe { (call.words[0] as *const usize).as_ref() }.copied().unwrap_or(0);
+    writers::leave(handle);
     let closed = table::take(handle, |mut file| {
         let synced = file.sync();
         let File { board, appender, .. } = file;

@@ -6,6 +6,7 @@ use super::board::Board;
 use super::library::{Family, Result, SEEK_SET, mpi};
 use super::mount::{self, Appender};
 use super::sys::{self, Buffer};
+use super::writers;
 
 /// Of one record. A longer write is the library's.
 const MAX_RECORD: u64 = 256 << 20;
@@ -283,7 +284,8 @@ impl File {
         mpi!(File_get_atomicity(self.handle, &raw mut atomic))?;
         let View { start, unit } = self.view.unwrap_or(View { start: 0, unit: 0 });
         let (start, unit) = (start as i64, unit as i64);
-        let own = [(atomic != 0 || unit == 0).into(), start, -start, unit, -unit];
+        let unfit = atomic != 0 || unit == 0 || !writers::is_alone(self.handle);
+        let own = [unfit.into(), start, -start, unit, -unit];
         if self.board.reduce(max, own)? != [0, start, -start, unit, -unit] {
             return Ok(());
         }

@@ -8,8 +8,10 @@ use core::ptr::null_mut;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::sys;
-use crate::shim::sys::{LoadedObject, RTLD_NEXT, abort, dl_iterate_phdr, dlsym, unnoticed};
+use super::{narrow, sys};
+use crate::shim::sys::{
+    LoadedObject, RTLD_NEXT, abort, dl_iterate_phdr, dlsym, symbol_in, unnoticed,
+};
 
 /// More than any call has. Those past a call's own are garbage that nobody reads.
 pub type Words = [usize; 14];
@@ -21,6 +23,8 @@ pub struct Symbol {
     /// With its NUL.
     name: &'static str,
     address: AtomicPtr<c_void>,
+    /// Of the form without large counts, if the library has no other.
+    older: AtomicPtr<c_void>,
 }
 
 /// The name of the `number`th object that is loaded.
@@ -38,11 +42,8 @@ fn object(number: usize) -> Option<*const c_char> {
 /// A definition other than this library's. Python loads MPI out of sight of the usual search.
 fn search(first: *mut c_void, name: *const c_char) -> *mut c_void {
     let is_theirs = |found: &*mut c_void| !found.is_null() && !sys::is_ours(*found);
-    // SAFETY: both names end in a NUL. A handle that is closed again was open before.
-    let within = |object| unsafe {
-        let handle = sys::dlopen(object, sys::RTLD_LAZY | sys::RTLD_NOLOAD);
-        (!handle.is_null()).then(|| (dlsym(handle, name), sys::dlclose(handle)).0).filter(is_theirs)
-    };
+    // SAFETY: both names end in a NUL.
+    let within = |object| Some(unsafe { symbol_in(object, name) }).filter(is_theirs);
     // SAFETY: as above.
     let usual = Some(unsafe { dlsym(first, name) }).filter(is_theirs);
     usual.or_else(|| (1..).map_while(object).find_map(within)).unwrap_or(null_mut())
@@ -50,7 +51,7 @@ fn search(first: *mut c_void, name: *const c_char) -> *mut c_void {
 
 impl Symbol {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicPtr::new(null_mut()) }
+        Self { name, address: AtomicPtr::new(null_mut()), older: AtomicPtr::new(null_mut()) }
     }
 
     #[cold]
@@ -67,24 +68,45 @@ impl Symbol {
     /// The words must be what the function takes.
     #[inline(never)]
     pub unsafe fn call(&self, given: &[usize]) -> c_int {
-        type W = usize;
-        type Function = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W) -> c_int;
-        if !self.exists() {
-            sys::warn(format_args!(
-                "{} is called, but no library has it",
-                self.name.trim_end_matches('\0')
-            ));
-            abort();
-        }
         let mut words = Words::default();
         words.iter_mut().zip(given).for_each(|(word, given)| *word = *given);
-        let [a, b, c, d, e, f, g, h, i, j, k, l, m, n] = words;
-        // SAFETY: the caller's promise, and see above.
+        // SAFETY: the caller's promise.
         unsafe {
-            let function =
-                core::mem::transmute::<*mut c_void, Function>(self.address.load(Relaxed));
-            function(a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+            if self.older.load(Relaxed).is_null() && self.exists() {
+                return invoke(self.address.load(Relaxed), words);
+            }
+            self.call_older(words).unwrap_or_else(|| {
+                let name = self.name.trim_end_matches('\0');
+                sys::warn(format_args!("{name} is called, but no library has it"));
+                abort()
+            })
         }
+    }
+
+    /// None unless this is a form with large counts, and the library has the form without.
+    #[cold]
+    unsafe fn call_older(&self, words: Words) -> Option<c_int> {
+        let name = self.name.strip_suffix("_c\0")?;
+        if self.older.load(Relaxed).is_null() {
+            let mut text = [0_u8; 64];
+            text[..name.len()].copy_from_slice(name.as_bytes());
+            self.older.store(unnoticed(|| search(RTLD_NEXT, text.as_ptr().cast())), Relaxed);
+        }
+        let older = Some(self.older.load(Relaxed)).filter(|address| !address.is_null())?;
+        // SAFETY: it takes the same words, once the counts are narrowed.
+        let call = |words| unsafe { invoke(older, words) };
+        Some(narrow::call(name.split_once('_')?.1, words, call).unwrap_or_else(|code| code))
+    }
+}
+
+unsafe fn invoke(function: *mut c_void, words: Words) -> c_int {
+    type W = usize;
+    type Function = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W) -> c_int;
+    let [a, b, c, d, e, f, g, h, i, j, k, l, m, n] = words;
+    // SAFETY: the caller's promise, and see above.
+    unsafe {
+        let function = core::mem::transmute::<*mut c_void, Function>(function);
+        function(a, b, c, d, e, f, g, h, i, j, k, l, m, n)
     }
 }
 

@@ -8,9 +8,11 @@ mod calls;
 mod file;
 mod library;
 mod mount;
+mod narrow;
 mod rounds;
 mod sys;
 mod table;
+mod writers;
 
 use core::ffi::c_int;
 

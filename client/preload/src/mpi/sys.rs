@@ -6,18 +6,16 @@ use core::fmt::{self, Write};
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-pub const RTLD_LAZY: c_int = 1;
-pub const RTLD_NOLOAD: c_int = 4;
 pub const O_CLOEXEC: c_int = 0o2_000_000;
 pub const AT_STATX_FORCE_SYNC: c_int = 0x2000;
+pub const AT_FDCWD: c_int = -100;
+pub const STATX_INO: u32 = 0x100;
 pub const STATX_SIZE: u32 = 0x200;
 pub const EINTR: c_int = 4;
 pub const EIO: c_int = 5;
 
 unsafe extern "C" {
     fn dladdr(address: *const c_void, info: &mut [usize; 4]) -> c_int;
-    pub fn dlclose(handle: *mut c_void) -> c_int;
-    pub fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
     pub safe fn fdatasync(fd: c_int) -> c_int;
     fn free(memory: *mut u8);
     pub fn getenv(name: *const c_char) -> *const c_char;
@@ -135,11 +133,8 @@ pub fn outermost<T>(job: impl FnOnce() -> T) -> Option<T> {
 
 #[test]
 fn constants_are_those_of_libc() {
-    assert_eq!(
-        [RTLD_LAZY, RTLD_NOLOAD, O_CLOEXEC],
-        [libc::RTLD_LAZY, libc::RTLD_NOLOAD, libc::O_CLOEXEC]
-    );
     assert_eq!((AT_STATX_FORCE_SYNC, STATX_SIZE), (libc::AT_STATX_FORCE_SYNC, libc::STATX_SIZE));
-    assert_eq!([EINTR, EIO], [libc::EINTR, libc::EIO]);
+    assert_eq!((AT_FDCWD, STATX_INO), (libc::AT_FDCWD, libc::STATX_INO));
+    assert_eq!([EINTR, EIO, O_CLOEXEC], [libc::EINTR, libc::EIO, libc::O_CLOEXEC]);
     assert!(size_of::<libc::pthread_mutex_t>() <= 64 && size_of::<libc::Dl_info>() == 32);
 }

@@ -65,6 +65,12 @@ pub fn with<T>(handle: usize, job: impl FnOnce(&mut File) -> T) -> Option<T> {
     outermost(|| slot.file.with(|file| job(unsafe { file.assume_init_mut() })))
 }
 
+/// The same, from within a call on another file.
+pub fn within<T>(handle: usize, job: impl FnOnce(&mut File) -> T) -> Option<T> {
+    // SAFETY: as above.
+    Some(find(handle)?.file.with(|file| job(unsafe { file.assume_init_mut() })))
+}
+
 /// The same, for the last use of the file.
 pub fn take<T>(handle: usize, job: impl FnOnce(File) -> T) -> Option<T> {
     let slot = find(handle)?;

@@ -9,10 +9,20 @@ mod lanes;
 mod stdio;
 pub(crate) mod sys;
 
-use core::ffi::{c_char, c_int, c_long, c_uint, c_void};
+use core::ffi::{c_int, c_long, c_uint, c_void};
 
 use self::stdio::Stream;
 use self::sys::IoVec;
+
+/// libc comes first in the search order if only another library was linked with this one.
+fn next(name: &str) -> *mut c_void {
+    let name = name.as_ptr().cast();
+    // SAFETY: the names end in a NUL.
+    unsafe {
+        let found = sys::dlsym(sys::RTLD_NEXT, name);
+        if found.is_null() { sys::symbol_in(c"libc.so.6".as_ptr(), name) } else { found }
+    }
+}
 
 /// Declares the functions that come next in the search order, each in a module of its name.
 macro_rules! real {
@@ -26,9 +36,7 @@ macro_rules! real {
 
             #[cold]
             pub fn find() -> *mut c_void {
-                let name = concat!(stringify!($name), "\0");
-                // SAFETY: the name ends in a NUL.
-                ADDRESS.store(unsafe { sys::dlsym(sys::RTLD_NEXT, name.as_ptr().cast()) }, Relaxed);
+                ADDRESS.store(next(concat!(stringify!($name), "\0")), Relaxed);
                 ADDRESS.load(Relaxed)
             }
 
@@ -65,7 +73,6 @@ mod real {
         syscall: unsafe extern "C" fn(c_long, ...) -> c_long;
         _IO_file_write: unsafe extern "C" fn(*mut Stream, *const u8, isize) -> isize;
         _IO_file_seek: unsafe extern "C" fn(*mut Stream, c_long, c_int) -> c_long;
-        dlerror: unsafe extern "C" fn() -> *mut c_char;
     }
 }
 
@@ -75,8 +82,8 @@ static CONSTRUCTOR: extern "C" fn() = {
         sys::unnoticed(|| {
             real::find_all();
             stdio::start();
-            // SAFETY: it takes nothing. An older libc lacks some of the names, which is not the program's error.
-            unsafe { real::dlerror::get()() };
+            // An older libc lacks some of the names, which is not the program's error.
+            sys::dlerror();
             descriptors::start();
             sys::pthread_atfork(None, None, Some(forked));
         });

@@ -39,6 +39,8 @@ constants! {
     PT_GNU_RELRO: u32 = 0x6474_e552;
     PT_LOAD: u32 = 1;
     RLIMIT_FSIZE: c_int = 1;
+    RTLD_LAZY: c_int = 1;
+    RTLD_NOLOAD: c_int = 4;
     SEEK_CUR: c_int = 1;
     SEEK_END: c_int = 2;
     SOCK_CLOEXEC: c_int = 0o2_000_000;
@@ -95,7 +97,7 @@ pub struct Rights {
 pub struct Statx {
     before_mode: [u32; 7],
     pub mode: u16,
-    inode: u64,
+    pub inode: u64,
     pub size: u64,
     before_device: [u64; 11],
     pub device_major: u32,
@@ -134,6 +136,9 @@ unsafe extern "C" {
         each: extern "C" fn(&LoadedObject, usize, usize) -> c_int,
         argument: usize,
     ) -> c_int;
+    fn dlclose(handle: *mut c_void) -> c_int;
+    pub safe fn dlerror() -> *mut c_char;
+    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
     pub fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
     pub fn fileno(stream: *mut c_void) -> c_int;
     pub safe fn getpagesize() -> c_int;
@@ -166,6 +171,18 @@ unsafe extern "C" {
     pub fn statx(fd: c_int, path: *const c_char, how: c_int, mask: u32, out: &mut Statx) -> c_int;
 }
 
+/// A definition in an object that is loaded already, or in one that it needs.
+///
+/// # Safety
+/// Both names must end in a NUL.
+pub unsafe fn symbol_in(object: *const c_char, name: *const c_char) -> *mut c_void {
+    // SAFETY: the caller's promise. A handle that is closed again was open before.
+    unsafe {
+        let handle = dlopen(object, RTLD_LAZY | RTLD_NOLOAD);
+        if handle.is_null() { handle } else { (dlsym(handle, name), dlclose(handle)).0 }
+    }
+}
+
 pub fn now() -> i64 {
     let mut time = [0; 2];
     clock_gettime(CLOCK_BOOTTIME, &mut time);
@@ -192,6 +209,7 @@ fn structures_are_those_of_libc() {
     assert_eq!(SYS_CLOSE, libc::SYS_close);
     assert_eq!(size_of::<Statx>(), size_of::<libc::statx>());
     assert_eq!(offset_of!(Statx, mode), offset_of!(libc::statx, stx_mode));
+    assert_eq!(offset_of!(Statx, inode), offset_of!(libc::statx, stx_ino));
     assert_eq!(offset_of!(Statx, size), offset_of!(libc::statx, stx_size));
     assert_eq!(offset_of!(Statx, device_major), offset_of!(libc::statx, stx_dev_major));
     assert_eq!(offset_of!(LoadedObject, count), offset_of!(libc::dl_phdr_info, dlpi_phnum));

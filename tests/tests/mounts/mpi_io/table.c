@@ -45,6 +45,24 @@ int main(int argc, char **argv) {
             say(MPI_File_write_shared, "row", row);
             if (rank == 1 && row == 1000) MPI_File_write_at(file, 1 << 20, "end", 3, MPI_CHAR, MPI_STATUS_IGNORE);
         }
+    } else if (!strcmp(scene, "second")) {
+        MPI_File other;
+        say(MPI_File_write_ordered, "row", 0);
+        if (rank == 1) {
+            MPI_File_open(MPI_COMM_SELF, name, MPI_MODE_WRONLY, MPI_INFO_NULL, &other);
+            MPI_File_write_at(other, 100, "end", 3, MPI_CHAR, MPI_STATUS_IGNORE);
+            MPI_File_close(&other);
+        }
+        say(MPI_File_write_ordered, "row", 1);
+    } else if (!strcmp(scene, "groups")) {
+        MPI_Comm group;
+        MPI_File_close(&file);
+        MPI_Comm_split(MPI_COMM_WORLD, rank == 1, 0, &group);
+        MPI_File_open(group, name, MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+        MPI_File_set_view(file, rank == 1 ? 100 : 0, MPI_CHAR, MPI_CHAR, "native", MPI_INFO_NULL);
+        if (rank == 1) MPI_File_write_shared(file, "end", 3, MPI_CHAR, MPI_STATUS_IGNORE);
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (rank != 1) say(MPI_File_write_ordered, "row", 0);
     } else if (!strcmp(scene, "errors")) {
         MPI_File_set_errhandler(file, handler);
         int count = MPI_File_write_shared(file, "x", -1, MPI_CHAR, MPI_STATUS_IGNORE);

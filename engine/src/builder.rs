@@ -215,7 +215,16 @@ pub fn keep(env: &Env, file: File, epoch: Epoch, at: Unstaged, bytes: Bytes) -> 
 }
 
 /// Writes a builder's shares, once: when the owner has a reply, good or bad, no write of them can follow.
+/// The exception is `EINPROGRESS`, which a repeated request gets too.
 pub async fn write(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> {
+    let written = write_shares(env, ticket, pin, len).await;
+    if env.stage.is_astray(ticket) {
+        return Err(Error::new(Errno::INPROGRESS, "the backing has failed to copy the share"));
+    }
+    written
+}
+
+async fn write_shares(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> {
     let refusal = |reason| Error::new(Errno::AGAIN, reason);
     let spent = || refusal("the share is no longer this builder's to write");
     let (mut blocks, _turn) = env.stage.take_share(ticket).await.ok_or_else(spent)?;
@@ -230,7 +239,7 @@ pub async fn write(env: &Env, ticket: Ticket, pin: Pin, len: u64) -> Result<()> 
         let staged = Some((Name::stage(env.me), places.collect()));
         match env.stage.write(ticket, Op::Append { name, extents, staged }).await? {
             Output::Occupied => return Err(refusal("bytes from outside are in the share's place")),
-            Output::Astray => return Err(refusal("the backing has failed to copy the share")),
+            Output::Astray => break,
             _ => {}
         }
     }

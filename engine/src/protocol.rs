@@ -171,6 +171,9 @@ impl Roles {
             Request::Build(order) => match *order {
                 Order::ByTime(order) => Box::pin(builder::build(env, from, &order)).await?,
                 Order::Part(placing, offsets) => parts.build(placing, &offsets)?,
+                Order::Carried(_) if from != env.me => {
+                    return Err(Error::new(Errno::PROTO, "only an owner builds carried parts"));
+                }
                 Order::Carried(order) => Box::pin(build_carried(env, order)).await?,
             },
             Request::Write(ticket, pin, len) => done(builder::write(env, ticket, pin, len).await?),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures::future::{join, join_all};
+use rustix::io::Errno;
 
 use super::main_file::MainFile;
 use super::saving::{Saved, save};
@@ -120,13 +121,14 @@ impl Durable {
         }
     }
 
-    /// Says whether each of the other writers has done its part. Any reply confirms that it has stopped.
+    /// Says whether each of the other writers has done its part. Any reply but `EINPROGRESS` confirms that
+    /// it has stopped.
     pub async fn tell(&mut self, env: &Env) -> bool {
         let call = async |(rank, request)| (rank, env.peers.call(rank, request).await);
         let replies = join_all(std::mem::take(&mut self.0.calls).into_iter().map(call)).await;
-        let silent =
-            replies.iter().filter(|(_, reply)| reply.as_ref().is_err_and(Error::is_silence));
-        self.0.unconfirmed = silent.map(|(rank, _)| *rank).collect();
+        let may_go_on = |error: &Error| error.is_silence() || error.errno() == Errno::INPROGRESS;
+        let unsure = replies.iter().filter(|(_, reply)| reply.as_ref().is_err_and(may_go_on));
+        self.0.unconfirmed = unsure.map(|(rank, _)| *rank).collect();
         replies.iter().all(|(_, reply)| reply.is_ok())
     }
 

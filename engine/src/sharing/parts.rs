@@ -284,7 +284,10 @@ impl Parts {
         let mut tries = 0;
         let edits = loop {
             let error = match edits().await {
-                Ok(edits) => break edits.ok_or_else(removed)?,
+                Ok(Some(edits)) => break edits,
+                Ok(None) => {
+                    return Err(uncertain("the file or its state was removed during the round"));
+                }
                 Err(error) => format!("the round may yet land, but has not so far: {error}"),
             };
             if tries >= OUTCOME_TRIES && runtime.now() >= due || runtime.is_leaving() {

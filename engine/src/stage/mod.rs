@@ -43,9 +43,9 @@ pub struct Stage {
     /// How often the log has been made, and how many of those times its name is durable for.
     names: Shared<(u64, u64)>,
     reservations: Shared<BTreeMap<Ticket, Reservation>>,
-    /// What the backing may yet copy to a main file, so that no other bytes can ever go there. A backing
-    /// stops copying at its first failure.
-    forfeited: Shared<Vec<Rc<Extent>>>,
+    /// What the backing may yet copy to a main file. No other bytes can ever go to those extents, and the
+    /// write stays in flight for good. A backing stops copying at its first failure.
+    forfeited: Shared<BTreeMap<Ticket, (Epoch, Vec<Rc<Extent>>)>>,
     /// Raised with each new reservation.
     pub reserved: Signal,
     pub buffers: Semaphore,
@@ -282,11 +282,11 @@ impl Stage {
         begun.ok_or_else(taken_over)?;
         let (started, len) = (self.runtime.now(), op.size());
         let outcome = self.disk.perform(op).await;
-        let extents = self.with(ticket, |it| {
+        let astray = self.with(ticket, |it| {
             it.writing -= 1;
-            matches!(outcome, Ok(Output::Astray)).then(|| it.extents.clone())
+            matches!(outcome, Ok(Output::Astray)).then(|| (ticket, (it.epoch, it.extents.clone())))
         });
-        self.forfeited.with(|all| all.extend(extents.into_iter().flatten().flatten()));
+        self.forfeited.with(|all| all.extend(astray.flatten()));
         self.release(ticket.file, |_, _| false);
         self.report.count(started, |counters, ns| {
             counters.aggregated_bytes += if matches!(outcome, Ok(Output::Done)) { len } else { 0 };
@@ -321,14 +321,23 @@ impl Stage {
 
     /// Forbids further writes for `epoch` and those before it, and says whether none is in flight.
     pub fn fence(&self, file: File, epoch: Epoch) -> bool {
-        self.reservations.with(|table| {
+        let is_astray = |all: &mut BTreeMap<_, (Epoch, _)>| {
+            all.range(tickets(file)).any(|(_, (of, _))| *of <= epoch)
+        };
+        let stopped = self.reservations.with(|table| {
             let old = table.range_mut(tickets(file)).filter(|(_, it)| it.epoch <= epoch);
             let fence = |(_, it): (_, &mut Reservation)| {
                 it.fenced = true;
                 it.writing
             };
             old.map(fence).sum::<u32>() == 0
-        })
+        });
+        stopped && !self.forfeited.with(is_astray)
+    }
+
+    /// Whether a copy has failed that may yet land.
+    pub fn is_astray(&self, ticket: Ticket) -> bool {
+        self.forfeited.with(|all| all.contains_key(&ticket))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -43,7 +43,7 @@ const MAX_REPORTED: usize = 20;
 /// With every [`Incident`], what the seeds must come upon. Otherwise they pass for want of trouble.
 const RARE_PATHS: [&str; 13] = [
     "several rounds land in one epoch",
-    "a copy goes astray",
+    "a failed copy lands",
     "an unstaged append is undone",
     "another rank finishes an unstaged append",
     "a record outgrows the journal",

@@ -294,7 +294,12 @@ impl Open {
         }
         let size = sim.world().server.stat(self.inode).size;
         mount.dawdle(20 * MILLI).await?;
-        let len = sim.world().server.look(self.inode).visible_len(size);
+        let listing = sim.world().server.look(self.inode);
+        // The daemon opens the fresh inode. The old one may have bytes of an epoch that was undone.
+        if listing.has_moved_from(self.anchor.inode) {
+            return Ok(());
+        }
+        let len = listing.visible_len(size);
         mount.dawdle(20 * MILLI).await?;
         let world = sim.world();
         let bytes = world.server.inodes[self.inode].read(0, len as usize);

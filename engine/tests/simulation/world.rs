@@ -72,7 +72,7 @@ pub struct Daemon {
     /// The files whose lock the kernel holds, for a call that it has split.
     pub writing: BTreeSet<usize>,
     /// A copy that failed, and could land at any time.
-    pub astray: Option<Op>,
+    pub astray: Option<(Op, Resolved)>,
     pub timeout: Option<Time>,
     pub stopped_cleanly: bool,
 }
@@ -363,8 +363,7 @@ impl World {
         let copies = self.scenario.copies && self.check_sources(op);
         let fault = self.chance(self.rates.fail_op).then(|| self.rng.u8(0..3));
         if copies && fault == Some(0) && self.daemons[daemon].astray.is_none() {
-            self.reached.insert("a copy goes astray");
-            self.daemons[daemon].astray = Some(op.clone());
+            self.daemons[daemon].astray = Some((op.clone(), resolved));
             return self.complete(daemon, id, op, Ok(Output::Astray));
         }
         let errno = ERRORS[self.rng.usize(..ERRORS.len())];
@@ -391,7 +390,7 @@ impl World {
         }
         self.complete(daemon, id, op, result);
         if changes(op) {
-            self.daemons[daemon].astray.iter().for_each(|copy| _ = self.check_sources(copy));
+            self.land_astray(daemon);
             self.watch();
         }
         // The next sync in the same directory would make up for one that was left out.
@@ -400,6 +399,19 @@ impl World {
             && self.chance(0.3)
         {
             self.crash_losing(0.5);
+        }
+    }
+
+    /// Checks a copy that has gone astray, and now and then carries it out.
+    fn land_astray(&mut self, daemon: usize) {
+        let Some((copy, resolved)) = self.daemons[daemon].astray.clone() else { return };
+        self.check_sources(&copy);
+        if self.chance(0.02) {
+            let (effect, now) = (Effect { torn: false, synced: true }, self.now);
+            self.reached.insert("a failed copy lands");
+            let _ = self.as_author(daemon, |client, server, rng| {
+                client.land(server, (&copy, resolved), now, (rng, effect))
+            });
         }
     }
 

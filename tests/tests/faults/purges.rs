@@ -207,12 +207,12 @@ fn a_live_rank_puts_back_its_card_and_the_backing_keeps_its_id() {
     let before = in_state(&cluster, identity);
     in_state(&cluster, "find . -mindepth 1 -delete");
     cluster[0].resume();
-    wait_until("all is back", || in_state(&cluster, identity) == before);
+    let told = || text(&cluster[0].log).contains("purged from .plait: backing.json, key");
+    wait_until("all is back", || told() && in_state(&cluster, identity) == before);
     assert!(DIRS.iter().all(|dir| cluster.main_file(".plait").join(dir).is_dir()));
     cluster[0].append("run.log", "line\n");
     cluster[0].unmount();
     assert_eq!(text(cluster.main_file("run.log")), "line\n");
-    assert!(text(&cluster[0].log).contains("purged from .plait: backing.json, key"));
 }
 
 #[test]

@@ -3,8 +3,10 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::Duration;
 
-use plaitfs_tests::{Cluster, wait_until};
+use plaitfs_tests::view::{Fault, View};
+use plaitfs_tests::{Cluster, as_root, wait_until};
 
 #[test]
 fn a_chmod_that_a_writing_rank_undoes_is_made_again() {
@@ -46,4 +48,27 @@ fn a_name_changes_only_after_the_epoch_of_a_move_that_has_begun() {
         change(name).unwrap();
         assert_eq!(std::io::read_to_string(main).unwrap(), "pending", "{name}");
     }
+}
+
+#[test]
+fn a_read_that_stalls_while_the_file_comes_to_rest_misses_nothing() {
+    as_root(|| {
+        let mut cluster =
+            Cluster::of(2).local_backing().config("merge.interval = '1min'").prepare();
+        let view = View::of(&mut cluster, 1);
+        cluster.ranks.iter().for_each(|rank| rank.start());
+        fs::write(cluster[0].path("f"), "").unwrap();
+        let mut reader = File::open(cluster[1].path("f")).unwrap();
+        cluster[0].append("f", "acknowledged\n");
+        let stall = view.inject_once("getdents64", Fault::Delay(Duration::from_secs(3)), 1);
+        std::thread::scope(|scope| {
+            let read = scope.spawn(move || {
+                let mut bytes = [0; 100];
+                std::io::Read::read(&mut reader, &mut bytes).unwrap()
+            });
+            wait_until("the state is being listed", || stall.calls().contains("getdents64"));
+            cluster[0].unmount();
+            assert_eq!(read.join().unwrap(), "acknowledged\n".len());
+        });
+    });
 }

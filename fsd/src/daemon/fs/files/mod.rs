@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::{Mutex, RwLock};
 use plaitfs_config::{FileRules, Pointer};
 use plaitfs_engine::protocol::{Command, Edit};
-use plaitfs_engine::{FileKey, Result, access};
+use plaitfs_engine::{Error, FileKey, Result, access};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -115,21 +115,22 @@ impl Files {
 
     /// A handle's main file as it is now, which may be on a fresh inode.
     pub fn current(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
-        let kept = handle.file.lock().clone();
-        if let Some(file) = kept {
+        const MOST_MOVES: usize = 8;
+        let (mut kept, access) = (handle.file.lock().clone(), handle.access);
+        for _ in 0..=MOST_MOVES {
+            let open =
+                || self.names.open_node(&handle.node, access | self.names.backing().uncached());
+            let file = match kept.take() {
+                Some(file) => file,
+                None => handle.keep(Arc::new(open()?.into())),
+            };
             let view = self.names.fresh_view(&handle.node, &file)?;
             if !view.has_moved() {
                 return Ok((file, view));
             }
             self.names.finish_move(caller, &view.listing)?;
         }
-        let file = handle.keep(Arc::new(
-            self.names
-                .open_node(&handle.node, handle.access | self.names.backing().uncached())?
-                .into(),
-        ));
-        let view = self.names.fresh_view(&handle.node, &file)?;
-        Ok((file, view))
+        Err(Error::new(Errno::STALE, "the file keeps moving to fresh inodes"))
     }
 
     pub fn open(&self, caller: &Caller, id: u64, flags: OFlags, disarm: bool) -> Result<Opened> {

@@ -16,6 +16,9 @@ use rustix::io::Errno;
 use super::Names;
 use super::nodes::{Node, kind, reopen, stat_at};
 
+/// After one, the size is from after the merge that the first look missed.
+const RELOOKS: usize = 3;
+
 /// A main file as it is in the backing.
 pub struct View {
     pub node: Arc<Node>,
@@ -48,6 +51,17 @@ impl View {
         self.listing.has_moved_from(self.stat.stx_ino)
     }
 
+    /// A second link may have been the pin of a file that has since been merged and come to rest.
+    fn may_be_outrun(&self) -> bool {
+        kind(&self.stat) == FileType::RegularFile
+            && self.stat.stx_nlink > 1
+            && !self.listing.is_active()
+    }
+
+    fn agrees_with(&self, now: &Statx) -> bool {
+        (self.stat.stx_size, self.stat.stx_nlink) == (now.stx_size, now.stx_nlink)
+    }
+
     /// The links that are the user's.
     pub fn links(&self) -> u32 {
         self.stat.stx_nlink.saturating_sub(self.listing.links_to(self.stat.stx_ino))
@@ -68,11 +82,18 @@ impl Names {
     }
 
     pub fn fresh_view(&self, node: &Arc<Node>, file: impl AsFd) -> Result<View> {
-        let stat = match stat_at(&file, "") {
+        let stat = || match stat_at(&file, "") {
             Err(Errno::STALE) => self.stat_removed(&file).ok_or(Errno::STALE),
             stat => stat,
         };
-        self.view(node, stat?, true)
+        let mut view = self.view(node, stat()?, true)?;
+        for _ in 0..RELOOKS {
+            match view.may_be_outrun().then(stat).transpose()? {
+                Some(now) if !view.agrees_with(&now) => view = self.view(node, now, true)?,
+                _ => break,
+            }
+        }
+        Ok(view)
     }
 
     /// The same, but it may leave out the state of a file at rest.
@@ -158,11 +179,15 @@ impl Names {
         }
         let (parent, name) = node.place();
         let dir = self.nodes.dir_in_place(parent).ok();
-        let named = dir.and_then(|dir| self.seen_at(&dir, &name).ok());
-        match named.filter(|seen| node.is(&seen.identity)) {
-            Some(seen) => self.view(&node, seen.stat, false),
-            None => self.fresh_view(&node, self.open_to_stat(&node)?),
+        let named = dir.as_ref().and_then(|dir| self.seen_at(dir, &name).ok());
+        if let Some(seen) = named.filter(|seen| node.is(&seen.identity)) {
+            let view = self.view(&node, seen.stat, false)?;
+            let stands = |dir| stat_at(dir, &name).is_ok_and(|now| view.agrees_with(&now));
+            if !view.may_be_outrun() || dir.is_some_and(stands) {
+                return Ok(view);
+            }
         }
+        self.fresh_view(&node, self.open_to_stat(&node)?)
     }
 
     /// The protocol's thread may be the last to close its descriptor, which with `O_PATH` cannot wait.

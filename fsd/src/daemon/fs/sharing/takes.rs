@@ -104,6 +104,7 @@ impl Sharing {
                         era: bytes.is_none().then_some(era),
                     };
                     if !found.short {
+                        turn.excuse();
                         others = self.find_for(&turn, (&file, &view), (end, era), wish.pointer);
                     }
                     Ok(others.last().map_or(end, |(span, _)| span.end))

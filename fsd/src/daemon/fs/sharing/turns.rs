@@ -2,7 +2,8 @@
 //! whose turn it is takes for those that wait, with the same rename and the same sync.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
@@ -25,7 +26,8 @@ pub struct Wish {
 
 pub struct Waiter {
     pub wish: Wish,
-    number: u64,
+    /// Set once it wants to stop waiting. It also tells one waiter from another.
+    weary: Arc<AtomicBool>,
     /// None says that it is this one's turn.
     call: SyncSender<Option<Result<Taken>>>,
 }
@@ -34,7 +36,6 @@ pub struct Waiter {
 #[derive(Default)]
 pub struct Turns {
     waiting: Mutex<BTreeMap<FileKey, VecDeque<Waiter>>>,
-    numbers: AtomicU64,
 }
 
 pub enum Called<'a> {
@@ -52,7 +53,7 @@ pub struct Turn<'a> {
 impl Turns {
     /// `go_on` fails if the caller should stop waiting.
     pub fn wait(&self, wish: Wish, go_on: impl Fn() -> Result<()>) -> Result<Called<'_>> {
-        let (key, number) = (wish.pointer.key, self.numbers.fetch_add(1, Relaxed));
+        let (key, weary) = (wish.pointer.key, Arc::new(AtomicBool::new(false)));
         let turn = || Called::ToTake(Turn { turns: self, key, party: VecDeque::new() });
         let (call, called) = sync_channel(1);
         {
@@ -61,15 +62,15 @@ impl Turns {
                 waiting.insert(key, VecDeque::new());
                 return Ok(turn());
             };
-            line.push_back(Waiter { wish, number, call });
+            line.push_back(Waiter { wish, weary: weary.clone(), call });
         }
         loop {
             if let Ok(served) = called.recv_timeout(POLL) {
                 return served.map_or_else(|| Ok(turn()), |taken| taken.map(Called::Served));
             }
-            if let Err(error) = go_on()
+            if let Err(error) = go_on().inspect_err(|_| weary.store(true, Relaxed))
                 && let Some(line) = self.waiting.lock().get_mut(&key)
-                && let Some(at) = line.iter().position(|waiter| waiter.number == number)
+                && let Some(at) = line.iter().position(|waiter| Arc::ptr_eq(&waiter.weary, &weary))
             {
                 line.remove(at);
                 return Err(error);
@@ -82,6 +83,13 @@ impl Turn<'_> {
     /// Adds all that wait now to the party.
     pub fn gather(&mut self) {
         self.party.extend(self.turns.waiting.lock().entry(self.key).or_default().drain(..));
+    }
+
+    /// Puts those that want to leave back in line, where they can. Nothing is then taken for the dead.
+    pub fn excuse(&mut self) {
+        let weary: VecDeque<_>;
+        (weary, self.party) = self.party.drain(..).partition(|it| it.weary.load(Relaxed));
+        self.turns.waiting.lock().entry(self.key).or_default().extend(weary);
     }
 
     /// Answers the first of the party.
@@ -99,4 +107,26 @@ impl Drop for Turn<'_> {
             let _ = next.call.send(None);
         }
     }
+}
+
+#[test]
+fn nothing_is_taken_for_a_waiter_that_has_been_killed() {
+    let pointer =
+        Pointer::of(1, plaitfs_engine::format::frame::Birth::Unknown, &Default::default());
+    let (turns, killed) = (Turns::default(), AtomicBool::new(false));
+    let wish = Wish { pointer, amount: Amount::Lines(1), through: None };
+    let Ok(Called::ToTake(mut turn)) = turns.wait(wish, || Ok(())) else { panic!("it waits") };
+    let go_on = || if killed.load(Relaxed) { Err(rustix::io::Errno::INTR.into()) } else { Ok(()) };
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| turns.wait(wish, go_on).is_err());
+        while turn.party.is_empty() {
+            turn.gather();
+        }
+        killed.store(true, Relaxed);
+        while !turn.party[0].weary.load(Relaxed) {
+            std::thread::yield_now();
+        }
+        turn.excuse();
+        assert!(turn.party.is_empty() && waiter.join().unwrap());
+    });
 }

@@ -108,6 +108,7 @@ static void step(MPI_File file, int number, int reads) {
 int main(int argc, char **argv) {
     static char all[WORLD_MAX][sizeof seen];
     MPI_Datatype lone;
+    MPI_Info hints;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
@@ -115,13 +116,17 @@ int main(int argc, char **argv) {
     MPI_Type_contiguous(1, MPI_INT, &lone);
     MPI_Type_create_resized(lone, 0, 8, &gapped);
     MPI_Type_commit(&gapped);
+    /* Otherwise ROMIO fills the gaps of a strided write past the end with whatever its buffer held. */
+    MPI_Info_create(&hints);
+    MPI_Info_set(hints, "romio_ds_write", "disable");
+    MPI_Info_set(hints, "romio_cb_write", "disable");
     for (int seed = atoi(argv[2]); seed < atoi(argv[2]) + atoi(argv[3]); seed++) {
         char name[4096];
         MPI_File file;
         snprintf(name, sizeof name, argv[1], seed, rank);
         state = seed, seen[0] = 0;
         int reads = draw(2);
-        MPI_File_open(MPI_COMM_WORLD, name, MPI_MODE_CREATE | (reads ? MPI_MODE_RDWR : MPI_MODE_WRONLY), MPI_INFO_NULL, &file);
+        MPI_File_open(MPI_COMM_WORLD, name, MPI_MODE_CREATE | (reads ? MPI_MODE_RDWR : MPI_MODE_WRONLY), hints, &file);
         for (int number = 0; number < STEPS; number++) step(file, number, reads);
         MPI_File_close(&file);
         MPI_Gather(seen, sizeof seen, MPI_CHAR, all, sizeof seen, MPI_CHAR, 0, MPI_COMM_WORLD);

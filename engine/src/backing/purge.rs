@@ -168,7 +168,9 @@ impl Freshener {
             // The other entries are links to the user's file, and have its times.
             let is_own = |item: &&Item| matches!(item, Item::Head(_) | Item::Alias { .. });
             let own = listing.items.iter().filter(is_own).map(|item| Name::item(key, *item));
-            own.chain([Name::state(key)]).try_for_each(freshen).map(|()| listing.pin())
+            // Proving that a state is gone would list all the others.
+            let dir = (!listing.is_empty()).then(|| Name::state(key));
+            own.chain(dir).try_for_each(freshen).map(|()| listing.pin())
         };
         self.done.retain(|key| joined.contains(key));
         for key in &joined - &self.done {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use rustix::io::Errno;
 
 use super::holder::set_aside;
@@ -19,6 +19,8 @@ use crate::{Error, Result, Stamp};
 const CALL_POLL: Duration = Duration::from_millis(5);
 /// Epochs in a row that may leave a stream out before a sync gives up.
 const MAX_FRUITLESS: u32 = 20;
+/// Streams that one sync merges at once. More would only wait for their turn, in memory.
+const MAX_SYNCING: usize = 512;
 
 /// Takes the next step towards merging a stream, and tells writers to a full journal how it went.
 async fn step(router: &Router, member: &Member, ask: Ask) -> Result<()> {
@@ -44,7 +46,8 @@ async fn step(router: &Router, member: &Member, ask: Ask) -> Result<()> {
 
 /// One file's failure does not stop the others.
 pub async fn sync_all(router: &Router, members: Vec<Rc<Member>>) -> Result<()> {
-    join_all(members.iter().map(|member| sync(router, member))).await.into_iter().collect()
+    let syncs = stream::iter(&members).map(|member| sync(router, member));
+    syncs.buffer_unordered(MAX_SYNCING).fold(Ok(()), async |first, next| first.and(next)).await
 }
 
 /// Returns when the records that a stream has now are on the backing's stable storage.

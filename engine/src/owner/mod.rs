@@ -55,9 +55,9 @@ impl Owners {
         let mailbox = self.mailbox(key).unwrap_or_else(|| {
             let (owners, mailbox) = (self.clone(), Mailbox::default());
             self.mailboxes.with(|mailboxes| mailboxes.insert(key, mailbox.clone()));
-            let serving = task::serve(self.common.clone(), key, mailbox.clone());
+            let (common, served) = (self.common.clone(), mailbox.clone());
             self.common.env.runtime.spawn(async move {
-                serving.await;
+                task::serve(common, key, served).await;
                 owners.mailboxes.with(|mailboxes| mailboxes.remove(&key));
                 owners.vacated.raise();
             });

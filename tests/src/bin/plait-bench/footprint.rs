@@ -92,12 +92,13 @@ fn fill_files(count: usize, dir: &Path, beneath: &Path, sync: impl FnOnce()) -> 
 pub fn many_files(effort: Effort) -> Table {
     let (limit, count) = (getrlimit(Resource::Nofile), effort.size(10_000));
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    // Nothing is removed until the end, since ext4 then searches past the freed inodes for minutes.
+    let mut used = Vec::new();
     let runs = effort.interleave(&[true, false], |on_plait| {
         let mut cluster = ranks(1).prepare();
         cluster.ranks[0].prefix = vec!["prlimit".into(), "--nofile=1024:1024".into()];
         let rank = &cluster[0];
         let sync_disk = || rustix::fs::syncfs(File::open(&rank.backing).unwrap()).unwrap();
-        // Neither side pays for removing the last one's files.
         sync_disk();
         let run = if *on_plait {
             rank.start();
@@ -109,9 +110,10 @@ pub fn many_files(effort: Effort) -> Table {
         } else {
             (0.0, fill_files(count, &rank.backing, &rank.backing, sync_disk))
         };
-        clear(&rank.backing);
+        used.push(cluster);
         run
     });
+    used.iter().for_each(|cluster| clear(&cluster[0].backing));
     let [ours, local] = [0, 1].map(|side| median_of(runs[side].iter().map(|run| run.1).collect()));
     let peak = median_of(runs[0].iter().map(|run| run.0).collect());
     Table::figures(

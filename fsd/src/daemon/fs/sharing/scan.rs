@@ -16,7 +16,7 @@ use super::Sharing;
 use crate::fs::names::View;
 
 /// Reads start small, since most takes are, and double up to the larger size.
-const FIRST_READ: u64 = 16 << 10;
+const FIRST_READ: u64 = 1 << 10;
 const LARGEST_READ: u64 = 1 << 20;
 const HISTORY_LIFE: Duration = Duration::from_secs(5);
 

@@ -33,6 +33,10 @@ const BUFFER_BYTES: u64 = 32 << 20;
 /// Blocks' worth of unstaged bytes. Past that, they are staged after all.
 const KEPT_BLOCKS: u64 = 16;
 
+/// What the backing may yet copy to a main file. No other bytes can ever go to those extents, and the
+/// write stays in flight for good. A backing stops copying at its first failure.
+type Forfeited = BTreeMap<Ticket, (Epoch, Vec<Rc<Extent>>)>;
+
 pub struct Stage {
     me: RankId,
     runtime: Runtime,
@@ -43,9 +47,7 @@ pub struct Stage {
     /// How often the log has been made, and how many of those times its name is durable for.
     names: Shared<(u64, u64)>,
     reservations: Shared<BTreeMap<Ticket, Reservation>>,
-    /// What the backing may yet copy to a main file. No other bytes can ever go to those extents, and the
-    /// write stays in flight for good. A backing stops copying at its first failure.
-    forfeited: Shared<BTreeMap<Ticket, (Epoch, Vec<Rc<Extent>>)>>,
+    forfeited: Shared<Forfeited>,
     /// Raised with each new reservation.
     pub reserved: Signal,
     pub buffers: Semaphore,

@@ -13,6 +13,7 @@ mod job;
 mod large_file;
 mod lines;
 mod measure;
+mod memory;
 mod mpi;
 mod mpi_io;
 mod null_fs;
@@ -145,6 +146,7 @@ fn run_rigs(Arguments { filters, rounds, shrink, plot, .. }: &Arguments) -> Exit
     }
     let plot = plot.clone().unwrap_or_else(|| beside_program("bench.svg"));
     let _ = fs::remove_file(beside_program("bench.svg"));
+    memory::retain();
     let (started, mut report) = (Instant::now(), page::section("run", &describe(*rounds, *shrink)));
     print!("{report}");
     let mut status = ExitCode::SUCCESS;

@@ -202,3 +202,24 @@ fn a_truncation_that_was_finished_while_its_command_hung_is_not_made_again() {
         Ok(())
     });
 }
+
+#[test]
+fn a_file_that_another_rank_moves_during_the_search_for_its_name_is_still_truncated() {
+    tell(async |sim, mounts| {
+        let (searcher, mover) =
+            (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+        Writer::new(&mounts[2], 0).await?.stop_in_a_write(&searcher).await?;
+        let caught = sim.trap(0, When::Before, &["find"]);
+        let meanwhile = async {
+            let caught = caught.await;
+            sim.world().severed.insert((1, 0));
+            let moved = mover.open.apply(Change::Truncate(0)).await;
+            sim.world().severed.clear();
+            caught.release(sim);
+            moved
+        };
+        let (truncated, moved) = join(searcher.open.apply(Change::Truncate(0)), meanwhile).await;
+        assert!(moved? && truncated?);
+        Ok(())
+    });
+}

@@ -1,8 +1,10 @@
 //! When a stream is merged, and when it leaves its file.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures::future::{Either, select};
 use futures::{StreamExt, stream};
 use rustix::io::Errno;
 
@@ -45,29 +47,41 @@ async fn step(router: &Router, member: &Member, ask: Ask) -> Result<()> {
 }
 
 /// One file's failure does not stop the others.
-pub async fn sync_all(router: &Router, members: Vec<Rc<Member>>) -> Result<()> {
+pub async fn sync_all(router: &Rc<Router>, members: Vec<Rc<Member>>) -> Result<()> {
     let syncs = stream::iter(&members).map(|member| sync(router, member));
     syncs.buffer_unordered(MAX_SYNCING).fold(Ok(()), async |first, next| first.and(next)).await
 }
 
 /// Returns when the records that a stream has now are on the backing's stable storage.
-pub async fn sync(router: &Router, member: &Member) -> Result<()> {
-    let (Env { me, journal, runtime, .. }, stream) = (&*router.env, member.info.id);
+pub async fn sync(router: &Rc<Router>, member: &Rc<Member>) -> Result<()> {
+    let (Env { me, journal, runtime, settings, .. }, stream) = (&*router.env, member.info.id);
     // A recovered stream learns where it ends by joining.
     if member.status() == Status::Joining && stream.rank != *me {
         step(router, member, Ask::Join(stream)).await?;
     }
     let Some(target) = journal.backlog(stream).map(|backlog| backlog.end) else { return Ok(()) };
+    let is_merged =
+        || journal.backlog(stream).is_none_or(|it| it.sealed == 0 || it.merged >= target);
     for attempt in 0..MAX_FRUITLESS {
         // Cuts leave the stream out while its older records are being set aside.
         drop(member.saving.acquire(1).await);
-        if journal.backlog(stream).is_none_or(|it| it.sealed == 0 || it.merged >= target) {
+        if is_merged() {
             return Ok(());
         }
         if attempt > 1 {
             runtime.sleep(backoff(attempt - 2)).await;
         }
-        step(router, member, Ask::Barrier(Purpose::Sync)).await?;
+        // A barrier also waits for other ranks' records, and a petition for later ones too. It is left
+        // to run alone only after a deadline, so that a writer cannot pile them up.
+        let (router, asker, due) =
+            (router.clone(), member.clone(), runtime.now() + settings.deadline);
+        let barrier =
+            Box::pin(async move { step(&router, &asker, Ask::Barrier(Purpose::Sync)).await });
+        let overtaken = pin!(member.changed.until(|| runtime.now() >= due && is_merged()));
+        match select(barrier, overtaken).await {
+            Either::Left((outcome, _)) => outcome?,
+            Either::Right(((), barrier)) => runtime.spawn(async { drop(barrier.await) }),
+        }
     }
     Err(Error::new(Errno::IO, "the file's owner keeps leaving this rank's records out"))
 }

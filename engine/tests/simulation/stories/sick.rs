@@ -175,3 +175,30 @@ fn ranks_that_are_all_short_of_bandwidth_get_their_epochs_written() {
         },
     );
 }
+
+#[test]
+fn a_slow_sync_does_not_wait_for_the_later_records_of_others() {
+    tell_with(
+        |scenario| {
+            let settings = &mut scenario.settings;
+            (settings.stripe, settings.epoch_bytes, settings.epoch_records) = (20, 20, 1);
+            scenario.geometry.segment_len = 8192;
+        },
+        async |sim, mounts| {
+            let (busy, brief) =
+                (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+            busy.own().await?;
+            let slow = Some((Symptom::Crawls(200 * MILLI), Time::MAX));
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = slow);
+            let own = brief.append();
+            sim.sleep(50 * MILLI).await;
+            let later: Vec<_> = (0..40).map(|_| busy.append()).collect();
+            sim.sleep(50 * MILLI).await;
+            mounts[1].attempt(Command::Sync(None)).await?.expect("the sync succeeds");
+            let shown = |record: usize| sim.world().ledger.records[record].shown.is_some();
+            assert!(shown(own) && !shown(later[39]));
+            sim.world().nodes.iter_mut().for_each(|node| node.sickness = None);
+            Ok(())
+        },
+    );
+}

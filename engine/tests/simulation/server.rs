@@ -38,6 +38,8 @@ pub struct Inode {
     pub entries: BTreeMap<String, Handle>,
     /// The old names of the entries that were renamed within this directory.
     pub renamed: Vec<String>,
+    /// A link to it in `tmp` was removed only after the user's name.
+    pub strayed: bool,
 }
 
 impl Inode {
@@ -150,7 +152,12 @@ impl Server {
     }
 
     pub fn remove(&mut self, place: Place) -> Result<()> {
-        self.ensure_empty(self.lookup(place)?)?;
+        let file = self.lookup(place)?;
+        self.ensure_empty(file)?;
+        let has = |dir: Handle, entry| self.inodes[dir].entries.values().any(|it| *it == entry);
+        let temp = self.lookup((STATE, TEMP));
+        let strayed = temp.is_ok_and(|temp| has(temp, place.0)) && !has(TOP, file);
+        self.inodes[file].strayed |= strayed;
         self.change(&[(place, None)]);
         Ok(())
     }

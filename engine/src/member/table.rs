@@ -156,7 +156,12 @@ impl Members {
     pub fn take_gone(&self, file: File, discard: bool) {
         self.env.stage.finished(file, Epoch(u64::MAX));
         self.owners.heard_of(file, Epoch(u64::MAX));
-        self.of(file).for_each(|member| self.lose(&member, discard));
+        for member in self.of(file) {
+            // The owner cannot speak for a dead rank, or for a handle that its cut has missed.
+            let stream = member.info.id;
+            let in_use = self.env.journal.backlog(stream).is_some_and(|it| it.in_use);
+            self.lose(&member, discard && stream.rank == self.env.me && !in_use);
+        }
     }
 
     pub(super) fn lose(&self, member: &Member, discard: bool) {

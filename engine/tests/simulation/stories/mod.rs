@@ -6,6 +6,7 @@ mod edits;
 mod late_steps;
 mod outsiders;
 mod relays;
+mod removals;
 mod sick;
 mod unstaged;
 

@@ -1,0 +1,66 @@
+//! A removed file that cannot be merged is dropped, but not the records of a rank that was away.
+
+use super::{Writer, tell};
+use crate::daemon::{Mount, Sim};
+use crate::ledger::Change;
+use crate::server::TOP;
+use crate::traps::When;
+use crate::user::Open;
+use crate::world::{MILLI, SECOND};
+
+fn is_saved(sim: &Sim, record: usize) -> bool {
+    let world = sim.world();
+    world.ledger.is_in_lost_and_found(&world.ledger.records[record], &world.server)
+}
+
+#[test]
+fn a_rank_that_recovers_on_a_full_backing_saves_what_was_left_for_a_removed_file() {
+    tell(async |sim, mounts| {
+        let writer = Writer::new(&mounts[0], 0).await?;
+        let caught = sim.trap(0, When::Before, &["write", "pin."]);
+        writer.append();
+        let _never_released = caught.await;
+        let record = writer.append();
+        sim.world().kill(0);
+        sim.sleep(MILLI).await;
+        sim.with(|world| {
+            world.server.remove((TOP, "file0")).unwrap();
+            let removal = world.ledger.begin(0, mounts[1].daemon, Change::Unlink, world.now);
+            world.ledger.end_edit(0, removal, world.now);
+        });
+        sim.sleep(MILLI).await;
+        let (again, caught) =
+            (Mount::launch(sim, 0), sim.trap(0, When::Before, &["write", "pin."]));
+        let recovery = again.start().await?;
+        let caught = caught.await;
+        sim.world().server.full = true;
+        caught.release(sim);
+        sim.sleep(10 * SECOND).await;
+        assert_eq!(sim.world().server.keys(), [], "the file still takes up space");
+        sim.world().server.full = false;
+        recovery.await?;
+        assert!(is_saved(sim, record));
+        again.stop().await
+    });
+}
+
+#[test]
+fn a_suspended_rank_saves_its_records_of_an_open_file_that_was_dropped() {
+    tell(async |sim, mounts| {
+        let (away, owner) = (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+        owner.own().await?;
+        let (kept, dropped) = (away.append(), owner.append());
+        let open = Open::new(&mounts[1], 0);
+        owner.close();
+        sim.with(|world| {
+            (world.nodes[0].suspended_until, world.server.full) = (world.now + 30 * SECOND, true)
+        });
+        open.unlink().await?;
+        sim.sleep(20 * SECOND).await;
+        assert_eq!(sim.world().server.keys(), [], "the file still takes up space");
+        sim.world().server.full = false;
+        sim.sleep(30 * SECOND).await;
+        assert_eq!((is_saved(sim, kept), is_saved(sim, dropped)), (true, false));
+        Ok(())
+    });
+}

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::main_file::MainFile;
 use super::phases::{Decided, Durable, Halt, Staged, Tip, Written};
-use super::requests::Requests;
+use super::requests::{Query, Requests};
 use super::saving::{Saved, save_undone};
 use crate::env::Env;
 use crate::epoch::{Progress, Proposed, Rows, Step, check, recover};
@@ -297,6 +297,19 @@ impl Committer {
     pub async fn verify(&self) -> Result<Listing, Halt> {
         let listing = self.env.disk.store().listing(self.tip.file.key).await?;
         (listing.head() == Some(self.tip.head)).then_some(listing).ok_or(Halt::Deposed)
+    }
+
+    /// Fails some requests. The cause is not believed if another owner may have moved or removed the file.
+    pub async fn refuse(
+        &mut self,
+        chosen: impl Fn(&Query) -> bool,
+        cause: Error,
+    ) -> Result<(), Halt> {
+        if self.requests.iter().any(&chosen) {
+            self.verify().await?;
+            self.requests.answer(chosen, Err(cause));
+        }
+        Ok(())
     }
 
     /// Answers without an epoch.

@@ -78,8 +78,6 @@ pub async fn stage(
     if must_move && !removed {
         let hint = found.get().filter(|(inode, _)| *inode == state.inode).map(|(_, path)| path);
         if let Err(error) = main.update_path(state, hint).await {
-            // The search is long, and another owner may have moved or removed the file meanwhile.
-            committer.verify().await?;
             return Ok(Err(Err(error)));
         }
         found.with(|found| *found = Some((state.inode, state.path.clone())));

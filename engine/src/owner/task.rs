@@ -262,9 +262,15 @@ impl Owner<'_> {
             }
             (_, None) => Err(Ok(Answer::NotOwner)),
         };
-        let staged = staged
-            .map_err(|answer| self.committer.requests.answer(|it| it.edit() == Some(id), answer));
-        let Ok(staged) = staged else { return Ok(()) };
+        let asked = |query: &Query| query.edit() == Some(id);
+        let staged = match staged {
+            Ok(staged) => staged,
+            Err(Err(cause)) => return self.committer.refuse(asked, cause).await,
+            Err(answer) => {
+                self.committer.requests.answer(asked, answer);
+                return Ok(());
+            }
+        };
         let progress = staged.proposed.progress;
         self.committer.decide(staged).await?;
         self.committer.conclude(progress).await
@@ -364,10 +370,8 @@ impl Owner<'_> {
         if state.pin.is_none() {
             let moved =
                 |it: &Query| it.anchor.as_ref().is_some_and(|anchor| anchor.inode != state.inode);
-            self.committer.requests.answer(
-                moved,
-                Err(Error::new(Errno::STALE, "the file has moved to a fresh inode")),
-            );
+            let cause = Error::new(Errno::STALE, "the file has moved to a fresh inode");
+            self.committer.refuse(moved, cause).await?;
         }
         let anchor: Option<Anchor> =
             self.committer.requests.iter().find_map(|query| query.anchor.clone());
@@ -398,7 +402,7 @@ impl Owner<'_> {
                     Known::No(proof) => {
                         let needs_pin =
                             |query: &Query| query.file == file && query.anchor.is_some();
-                        self.committer.requests.answer(needs_pin, Err(proof.nameless()));
+                        self.committer.refuse(needs_pin, proof.nameless()).await?;
                         proposed.progress.removed = true;
                         return Ok(());
                     }

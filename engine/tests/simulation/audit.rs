@@ -33,13 +33,7 @@ impl World {
             };
             let unseen = record.shown.is_none() && !file.tampered;
             if unseen && !record.overtaken && cuts.all(missed) {
-                // A link that a dead or suspended rank has in `tmp` passes for a name, so a removed file is still merged.
-                let dirs = server.inodes[server.top(TEMP)].entries.values();
-                let strays = dirs.flat_map(|dir| server.inodes[*dir].entries.values());
-                let former = server.inodes.iter().filter(|inode| inode.strayed);
-                let strays = strays.map(|it| &server.inodes[*it]).chain(former);
-                let mut lines = strays.flat_map(|it| it.bytes.split_inclusive(|b| *b == b'\n'));
-                let merged = file.is_removed() && lines.any(|line| line == record.bytes);
+                let merged = ledger.went_by_a_stray_link(record, server);
                 let saved = ledger.is_in_lost_and_found(record, server);
                 assert!(saved || merged, "record {number} of a dead rank is not in lost+found");
                 self.reached.insert("a dead rank's record is set aside");

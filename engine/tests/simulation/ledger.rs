@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use plaitfs_engine::format::layout::LOST;
 use plaitfs_engine::protocol::Status;
 
-use crate::server::{Server, TOP};
+use crate::server::{Handle, Server, TOP};
 use crate::sharing::{Part, Taken};
 use crate::world::{MILLI, Time};
 
@@ -130,6 +130,8 @@ pub struct Ledger {
     pub recovered_at: Option<Time>,
     /// The worst that a rank has shown when it decided an epoch.
     pub clock_error: Time,
+    /// Until when each inode had a link in `tmp`.
+    strays: BTreeMap<Handle, Time>,
 }
 
 impl Ledger {
@@ -216,6 +218,8 @@ impl Ledger {
     /// Compares what a mount would show now with what it showed before. Where the server `may_crash`,
     /// an unfinished epoch may be undone or become unfinished again, so only finished ones count.
     pub fn watch(&mut self, server: &Server, now: Time, may_crash: bool) {
+        self.strays.values_mut().for_each(|until| *until = now.min(*until));
+        self.strays.extend(server.strays().map(|inode| (inode, Time::MAX)));
         for number in 0..self.files.len() {
             let file = &mut self.files[number];
             if !file.is_followed() {
@@ -296,6 +300,16 @@ impl Ledger {
 
     pub fn is_in_lost_and_found(&self, record: &Record, server: &Server) -> bool {
         self.is_in_lost(record, server, |_| true)
+    }
+
+    /// A link that a dead or suspended rank has in `tmp` passes for a name. So a record that is recovered
+    /// while that link stands may be merged into a removed file.
+    pub fn went_by_a_stray_link(&self, record: &Record, server: &Server) -> bool {
+        let stood = |until: Time| record.dead.is_some_and(|(_, restarted)| restarted < until);
+        let inodes = self.strays.iter().filter(|(_, until)| stood(**until));
+        let mut lines = inodes
+            .flat_map(|(inode, _)| server.inodes[*inode].bytes.split_inclusive(|b| *b == b'\n'));
+        self.files[record.file].is_removed() && lines.any(|line| line == record.bytes)
     }
 
     fn is_in_lost(&self, record: &Record, server: &Server, chosen: impl Fn(&str) -> bool) -> bool {

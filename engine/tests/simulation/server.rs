@@ -38,8 +38,6 @@ pub struct Inode {
     pub entries: BTreeMap<String, Handle>,
     /// The old names of the entries that were renamed within this directory.
     pub renamed: Vec<String>,
-    /// A link to it in `tmp` was removed only after the user's name.
-    pub strayed: bool,
 }
 
 impl Inode {
@@ -154,10 +152,6 @@ impl Server {
     pub fn remove(&mut self, place: Place) -> Result<()> {
         let file = self.lookup(place)?;
         self.ensure_empty(file)?;
-        let has = |dir: Handle, entry| self.inodes[dir].entries.values().any(|it| *it == entry);
-        let temp = self.lookup((STATE, TEMP));
-        let strayed = temp.is_ok_and(|temp| has(temp, place.0)) && !has(TOP, file);
-        self.inodes[file].strayed |= strayed;
         self.change(&[(place, None)]);
         Ok(())
     }
@@ -248,6 +242,12 @@ impl Server {
     pub fn visible(&self, file: Handle) -> &[u8] {
         let bytes = &self.inodes[file].bytes;
         &bytes[..self.look(file).visible_len(bytes.len() as u64) as usize]
+    }
+
+    /// What the directories in `tmp` have links to.
+    pub fn strays(&self) -> impl Iterator<Item = Handle> {
+        let dirs = self.inodes[self.top(TEMP)].entries.values();
+        dirs.flat_map(|dir| self.inodes[*dir].entries.values().copied())
     }
 
     /// The keys of the state directories.

@@ -89,6 +89,22 @@ fn the_task_is_that_of_the_process_that_wrote() {
 }
 
 #[test]
+fn an_array_of_lsf_or_grid_engine_names_its_records() {
+    let cluster = Cluster::of(1).start();
+    let script = "exec >> job.log
+        env -i LSB_JOBID=77 LSB_JOBINDEX=2 bash -c 'echo element'
+        env -i LSB_JOBID=78 LSB_JOBINDEX=0 bash -c 'echo plain'
+        env -i JOB_ID=4 SGE_TASK_ID=11 bash -c 'echo element'
+        env -i JOB_ID=5 SGE_TASK_ID=undefined bash -c 'echo plain'
+        env -i JOB_ID=6 bash -c 'echo no scheduler'";
+    cluster[0].bash(script).succeeds();
+    let records = records(&cluster, &cluster[0].path("job.log"));
+    let column = |name| records.iter().map(|record| record[name].as_u64()).collect::<Vec<_>>();
+    assert_eq!(column("job"), [Some(77), Some(78), Some(4), Some(5), None]);
+    assert_eq!(column("task"), [Some(2), None, Some(11), None, None]);
+}
+
+#[test]
 fn bytes_that_plaitfs_did_not_append_are_shown_as_such() {
     let cluster = Cluster::of(1).start();
     fs::write(cluster.main_file("job.log"), "header\n").unwrap();

@@ -11,6 +11,7 @@ cargo fmt --all --check
 rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 cargo clippy --workspace --all-targets -- -D warnings
 cargo check --workspace
+for bug in engine/tests/planted/*.patch; do patch -s -p1 --dry-run <"$bug"; done
 
 mapfile -t shell < <(sources '*.sh'; sources '*.sbatch')
 shellcheck .ci/run "${shell[@]}"

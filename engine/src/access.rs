@@ -1,10 +1,15 @@
 //! How a call on a main file is ordered with the appends of every rank: it goes straight to the backing,
 //! merges first, or becomes an epoch. The daemon and the simulator both choose here.
 
+use crate::Date;
 use crate::command::{Command, Outcome};
 use crate::format::listing::{Item, Listing};
 use crate::journal::{Journal, Tally};
 use crate::wire::{Ask, Purpose};
+
+/// The `mtime` of a removed file whose records were dropped for lack of room. It has no state left, so
+/// nothing else can tell a rank that still reads it.
+pub const DROPPED: Date = Date(28_000_000_000);
 
 /// How far a file's move to a fresh inode has got. A merge finishes it, even if the mover is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -108,17 +108,17 @@ impl Editor {
             self.edits.with(|edits| {
                 edits.entry(id).or_insert((edit.clone(), file, Fate::Untried)).1 = file
             });
-            match edit {
-                Edit::Truncate(0) | Edit::Overwritten { .. } => {}
-                // Pending bytes may reach the place of the edit. If they cannot be merged, the owner
-                // still makes a truncation that drops them all.
-                Edit::Truncate(_) => drop(router.ask(file, Ask::Barrier(Purpose::Edit)).await),
-                Edit::Overwrite { .. } | Edit::Extend(_) => {
-                    _ = router.ask(file, Ask::Barrier(Purpose::Edit)).await?
-                }
-            }
-            let truncates_to = if let Edit::Truncate(len) = edit { Some(len) } else { None };
-            let made = router.route(file, Job::Edit { id, truncates_to }, Some(anchor)).await?;
+            // Pending bytes may reach the place of the edit. If they cannot be merged, the owner still
+            // makes a truncation that drops them all.
+            let merge = || router.ask(file, Ask::Barrier(Purpose::Edit));
+            let (truncates_to, unmerged) = match edit {
+                Edit::Overwritten { .. } => (None, None),
+                Edit::Truncate(0) => (Some(0), None),
+                Edit::Truncate(len) => (Some(len), merge().await.err()),
+                Edit::Overwrite { .. } | Edit::Extend(_) => merge().await.map(|_| (None, None))?,
+            };
+            let job = Job::Edit { id, truncates_to, unmerged };
+            let made = router.route(file, job, Some(anchor)).await?;
             Ok(made.then_some(Outcome::Done))
         };
         let outcome = env.runtime.restarting(attempt).await;

@@ -30,6 +30,16 @@ pub(crate) enum Kind {
     Silence,
     /// The user's file has lost its last name.
     Nameless,
+    /// A rank that can be reached has records that it cannot offer to an epoch.
+    Withheld(Hindrance),
+}
+
+/// What is wrong with a rank's view of the backing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Hindrance {
+    Slow,
+    /// It gives errors, or has hung for a deadline.
+    Failing,
 }
 
 impl Error {

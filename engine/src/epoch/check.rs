@@ -47,8 +47,7 @@ pub fn check(
         let repeats = (*work == before.work || (before.work == Work::Truncate && moves))
             && new.len == old.len
             && after.entries().eq(before.entries());
-        let cut_off =
-            before.work.appended().and_then(<[_]>::first).is_some_and(|it| new.len <= it.offset);
+        let cut_off = before.work.is_cut_off_at(new.len);
         rule(repeats || (truncates && cut_off), "unfinished work is repeated or cut off")?;
         if repeats {
             return Ok(());

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::summary::{Input, Standing, Summary};
 use crate::clock::Estimate;
+use crate::error::Hindrance;
 use crate::format::envelope::Enveloped;
 use crate::format::frame::{Block, Frame, Member, Moment, State, Unconfirmed, Unstaged, Work};
 use crate::format::index::Entry;
@@ -43,6 +44,8 @@ pub struct Progress {
     pub complete_to: Stamp,
     /// The file has no name left.
     pub removed: bool,
+    /// A rank that answered, and yet could not offer all of its records.
+    pub withheld: Option<(RankId, Hindrance)>,
 }
 
 /// Encoded index entries.
@@ -74,6 +77,7 @@ pub struct Heard {
     pub streams: Vec<Summary>,
     /// It has no write under way for the epochs that it was fenced from.
     pub quiet: bool,
+    pub withheld: Option<Hindrance>,
 }
 
 impl Proposed {
@@ -179,6 +183,8 @@ impl Proposed {
     ) -> Vec<Input> {
         let quiet = |rank| heard.get(&rank).is_some_and(|it| it.quiet) || has_departed(rank);
         self.state.unconfirmed.retain(|writer| !quiet(writer.rank));
+        let hindered = heard.iter().filter_map(|(rank, it)| Some((*rank, it.withheld?)));
+        self.progress.withheld = hindered.max_by_key(|(_, hindrance)| *hindrance);
         let (mut inputs, members) = (Vec::new(), std::mem::take(&mut self.state.members));
         for (count, mut member) in members.into_iter().enumerate() {
             let Member { stream, holder, .. } = member;

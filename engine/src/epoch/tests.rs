@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::*;
 use crate::clock::Estimate;
+use crate::error::Hindrance;
 use crate::format::Writer;
 use crate::format::envelope::Enveloped;
 use crate::format::frame::*;
@@ -272,6 +273,7 @@ fn a_cut_keeps_the_silent_and_drops_the_closed_the_departed_and_silent_newcomers
                 until,
                 streams: vec![Summary { standing, from: 12, ..summary }],
                 quiet: rank == 1,
+                withheld: (rank == 8).then_some(Hindrance::Slow),
             },
         )
     };
@@ -286,6 +288,7 @@ fn a_cut_keeps_the_silent_and_drops_the_closed_the_departed_and_silent_newcomers
         inputs.iter().map(|it| (it.member, it.late_before)).eq([(0, Stamp(9)), (3, Stamp::MIN)])
     );
     assert_eq!(proposed.state.unconfirmed, [Unconfirmed { rank: RankId(2), epoch: Epoch(3) }]);
+    assert_eq!(proposed.progress.withheld, Some((RankId(8), Hindrance::Slow)));
     proposed.void_absent(&inputs, |clock| Moment { clock, stamp: Stamp(0) });
     assert!(
         proposed.state.members.iter().map(|it| it.voided.is_some()).eq([false, true, true, false])
@@ -307,7 +310,8 @@ fn every_record_of_a_recovered_stream_is_late() {
     let mut proposed = Proposed::after(&state(1), &[]);
     (proposed.state.members[0].holder, proposed.state.members[0].missed) = (RankId(6), true);
     let Input { clock, until, summary, .. } = input(1, &[(1, 5)], 9);
-    let heard = [(RankId(6), Heard { clock, until, streams: vec![summary], quiet: true })];
+    let heard =
+        [(RankId(6), Heard { clock, until, streams: vec![summary], quiet: true, withheld: None })];
     let inputs = proposed.hear(heard.into(), (1, &BTreeMap::new()), |_| false, Stamp(9));
     assert_eq!(inputs[0].late_before, Stamp::MAX);
 }
@@ -473,6 +477,12 @@ fn each_rule_refuses_the_frame_that_breaks_it() {
     }
     let moved = frame(State { epoch: Epoch(4), ..state(1) }, Work::Move { old: PIN });
     assert_eq!(check(&frame(state(1), Work::Truncate), false, &moved, false), Ok(()));
+    let overwrite = frame(state(1), Work::Overwrite(block(90, 10)));
+    let cut = |len| frame(State { epoch: Epoch(4), len, ..state(1) }, Work::Truncate);
+    assert_eq!(
+        [90, 91].map(|len| check(&overwrite, false, &cut(len), true).is_ok()),
+        [true, false]
+    );
 }
 
 #[test]

@@ -211,6 +211,12 @@ impl Work {
         }
     }
 
+    /// Whether it writes bytes, and a truncation to `len` drops them all.
+    pub fn is_cut_off_at(&self, len: u64) -> bool {
+        let first = if let Self::Overwrite(block) = self { Some(block) } else { None };
+        first.or(self.appended().and_then(<[_]>::first)).is_some_and(|block| len <= block.offset)
+    }
+
     /// None for a block that is staged.
     pub fn unstaged(&self, block: &Block) -> Option<Unstaged> {
         let Self::AppendOnce { unstaged, .. } = self else { return None };

@@ -105,6 +105,11 @@ impl Journal {
         })
     }
 
+    /// Whether a merge can take nothing more from before a position.
+    pub(crate) fn has_merged(&self, id: StreamId, end: u64) -> bool {
+        self.backlog(id).is_none_or(|it| it.sealed == 0 || it.merged >= end)
+    }
+
     /// Asks for one wake-up: when so many bytes are pending, or, if `on_close`, when no handle is left.
     pub(crate) fn watch(&self, id: StreamId, pending: u64, on_close: bool) {
         self.inner.lock().with(id, |stream, _| {

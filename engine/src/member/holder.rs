@@ -15,6 +15,7 @@ use super::spills;
 use super::table::{Member, Members};
 use crate::env::Env;
 use crate::epoch::{Fetched, Limits, Packer, Standing, Summary, Window, digest};
+use crate::error::Hindrance;
 use crate::format::frame::Moment;
 use crate::format::layout::Name;
 use crate::journal::Run;
@@ -24,16 +25,36 @@ use crate::store::Op;
 use crate::wire::{Cut, Extent, Marked, Notice, Reply};
 use crate::{Error, File, FileKey, Result, Stamp, StreamId};
 
-/// A stream that cannot be summed up now is left out, like that of a rank that did not answer.
-pub async fn answer_cut(env: &Env, members: &Members, cut: &Cut) -> Vec<Summary> {
-    let mut summaries = Vec::new();
+/// A stream that cannot be summed up now is left out, like that of a rank that did not answer. If it has
+/// records that are due to the file, this also says what hinders them.
+pub async fn answer_cut(
+    env: &Env,
+    members: &Members,
+    cut: &Cut,
+) -> (Vec<Summary>, Option<Hindrance>) {
+    let (mut summaries, mut withheld) = (Vec::new(), None);
     for marked in &cut.streams {
-        match sum_up(env, members, cut, marked).await {
-            Ok(summary) => summaries.extend(summary),
-            Err(error) => env.report.error(&error),
+        match sum_up(env, members, cut, marked).await.inspect_err(|error| env.report.error(error)) {
+            Ok(Some(summary)) => summaries.push(summary),
+            left_out => {
+                let member = members.live(cut.file, marked.stream);
+                let cause = member.and_then(|it| hindrance(env, &it, marked, left_out.is_err()));
+                withheld = withheld.max(cause);
+            }
         }
     }
-    summaries
+    (summaries, withheld)
+}
+
+/// None if all of the stream's records are from before a truncation.
+fn hindrance(env: &Env, member: &Member, marked: &Marked, failed: bool) -> Option<Hindrance> {
+    let (now, state) = (env.runtime.now(), member.state.get());
+    let end = env.journal.backlog(marked.stream)?.end;
+    let has_later = marked.stream.rank == env.me && end > state.void_to.max(marked.mark);
+    let hangs = env.runtime.overdue(now) > env.settings.deadline;
+    let failing = failed || hangs || state.benched_until > Some(now);
+    let hindrance = if failing { Hindrance::Failing } else { Hindrance::Slow };
+    (marked.voided.is_none() || has_later).then_some(hindrance)
 }
 
 async fn sum_up(
@@ -184,6 +205,7 @@ async fn void(
         clock.map_or(heard, |clock| clock.skew().to_ours(moment.stamp))
     };
     let to = env.journal.cut(stream, mark, until, false).unwrap_or(mark).max(mark);
+    member.state.with(|state| state.void_to = to);
     spills::check(env, members, member, mark..to).await?;
     save(env, member, mark..to, "was truncated").await?;
     member.state.with(|state| state.saved = Some((moment, to)));

@@ -1,5 +1,6 @@
 //! A member: one of this rank's streams, from joining its file until it is merged and has left.
 
+mod barrier;
 pub mod holder;
 mod opening;
 mod route;

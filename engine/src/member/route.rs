@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures::future::LocalBoxFuture;
 use rustix::io::Errno;
 
+use super::barrier;
 use super::table::{Member, Members};
 use crate::env::Env;
 use crate::owner::{Owners, Query};
@@ -42,9 +43,14 @@ impl Router {
     /// Gives false if the file's state is gone, or has no place for the request. Boxed, so that the idle
     /// task of each of many files does not carry room for it.
     pub fn ask(&self, file: File, ask: Ask) -> LocalBoxFuture<'_, Result<bool>> {
-        Box::pin(async move {
-            Ok(self.petition(file, ask).await || self.route(file, Job::Ask(ask), None).await?)
-        })
+        match ask.wants_all() {
+            true => Box::pin(barrier::merge_all(self, file, ask)),
+            false => Box::pin(self.request(file, ask)),
+        }
+    }
+
+    pub(super) async fn request(&self, file: File, ask: Ask) -> Result<bool> {
+        Ok(self.petition(file, ask).await || self.route(file, Job::Ask(ask), None).await?)
     }
 
     /// `anchor` lets a job take up a file that is at rest with no pin.
@@ -108,6 +114,9 @@ impl Router {
                 }
                 Answer::Gone => return Ok(false),
                 Answer::Refused(error) => return Err(error),
+                Answer::Withheld(rank, hindrance) => {
+                    return Err(barrier::withheld(rank, hindrance));
+                }
                 Answer::NotOwner => {}
             }
             // Rivals that cannot hear each other must each be left time for a whole epoch.
@@ -186,7 +195,7 @@ impl Router {
         let router = self.clone();
         let forward = async move || {
             let member = router.joined(file)?;
-            let met = router.ask(file, ask).await == Ok(true);
+            let met = Box::pin(router.request(file, ask)).await == Ok(true);
             member.epoch().filter(|_| met)
         };
         self.petitions.join(&self.env.runtime, (file, ask), forward).await

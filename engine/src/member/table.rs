@@ -29,7 +29,8 @@ pub struct State {
     pub shared: bool,
     /// The file was truncated without this rank, which has yet to set its older records aside.
     pub voided: bool,
-    /// For that truncation: the position up to which records are saved in `lost+found`.
+    /// For that truncation: where the older records end, and up to where they are saved in `lost+found`.
+    pub void_to: u64,
     pub saved: Option<(Moment, u64)>,
     /// The rank that relayed the last notice.
     pub relay: Option<RankId>,

@@ -60,8 +60,7 @@ pub async fn sync(router: &Rc<Router>, member: &Rc<Member>) -> Result<()> {
         step(router, member, Ask::Join(stream)).await?;
     }
     let Some(target) = journal.backlog(stream).map(|backlog| backlog.end) else { return Ok(()) };
-    let is_merged =
-        || journal.backlog(stream).is_none_or(|it| it.sealed == 0 || it.merged >= target);
+    let is_merged = || journal.has_merged(stream, target);
     for attempt in 0..MAX_FRUITLESS {
         // Cuts leave the stream out while its older records are being set aside.
         drop(member.saving.acquire(1).await);

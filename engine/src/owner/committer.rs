@@ -252,9 +252,7 @@ impl Committer {
         }
         self.reached = Reached::Written;
         if let Some(date) = self.date.take() {
-            // Only the file's user may do this. Otherwise the file keeps the time of the merge.
-            let name = MainFile::new(&env, self.tip.file).name(&self.tip.frame.state)?;
-            let _ = env.disk.store().on(&name, Op::Date(name.clone(), date)).await;
+            MainFile::new(&env, self.tip.file).set_date(&self.tip.frame.state, date).await;
         }
         Ok(undone)
     }

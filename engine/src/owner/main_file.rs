@@ -11,7 +11,7 @@ use crate::format::layout::{Name, is_leftover};
 use crate::format::listing::Item;
 use crate::report::Incident;
 use crate::store::{Disk, Known, Op, Output, Stat};
-use crate::{Error, File, FileKey, Result};
+use crate::{Date, Error, File, FileKey, Result};
 
 /// Blocks in one step of a copy. Other ranks would take one long step for a stall.
 const BLOCKS_PER_STEP: u64 = 4;
@@ -41,6 +41,13 @@ impl<'a> MainFile<'a> {
             return Err(Error::damaged("the pin is a copy of the file, not a link to it"));
         }
         Ok(stat)
+    }
+
+    /// Only the file's user may do this. Otherwise the file keeps its time.
+    pub async fn set_date(&self, state: &State, date: Date) {
+        if let Ok(name) = self.name(state) {
+            let _ = self.env.disk.store().on(&name, Op::Date(name.clone(), date)).await;
+        }
     }
 
     /// What is in a block's place.

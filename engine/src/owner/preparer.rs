@@ -106,11 +106,8 @@ impl Preparer {
             let leg = |to: &RankId| Leg { to: *to, request: Request::Cut(cuts[to].clone()) };
             let outcomes = tree::call_all(peers, ranks.iter().map(leg).collect(), *me).await;
             for (rank, outcome) in std::mem::take(&mut ranks).into_iter().zip(outcomes) {
-                let Ok(Reached { via, clock, reply: Reply::Cut { until, streams, quiet } }) =
-                    outcome
-                else {
-                    continue;
-                };
+                let Ok(Reached { via, clock, reply }) = outcome else { continue };
+                let Reply::Cut { until, streams, quiet, withheld } = reply else { continue };
                 let (earliest, latest) = clock.to_theirs(at);
                 if until < earliest {
                     ranks.push(rank);
@@ -121,7 +118,7 @@ impl Preparer {
                 if via != rank {
                     peers.note_relayed_error(via, clock.error().max(until.since(earliest) / 2));
                 }
-                heard.insert(rank, Heard { clock, until, streams, quiet });
+                heard.insert(rank, Heard { clock, until, streams, quiet, withheld });
             }
         }
         heard

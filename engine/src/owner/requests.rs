@@ -238,6 +238,12 @@ impl Requests {
                     None if stream.rank == from => Answer::NotOwner,
                     _ => Answer::Gone,
                 },
+                Job::Ask(ask)
+                    if ask.wants_all()
+                        && let Some((rank, why)) = progress.withheld =>
+                {
+                    Answer::Withheld(rank, why)
+                }
                 _ => Answer::Done(notice(from)),
             };
             let _ = reply.send(Ok(answer));

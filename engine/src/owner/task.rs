@@ -21,7 +21,7 @@ use crate::format::listing::{Head, Item};
 use crate::runtime::{Semaphore, Shared, backoff};
 use crate::store::{Anchor, Known, Op};
 use crate::wire::{Answer, Ask, Job, Purpose, Request, Terms};
-use crate::{Error, File, FileKey, Result, Stamp};
+use crate::{Error, File, FileKey, Result, Stamp, access};
 
 /// How many files a rank runs an epoch for at once.
 const MAX_BUSY_FILES: u64 = 32;
@@ -201,7 +201,7 @@ impl Owner<'_> {
                 }
                 Err(_) if damage > 0 => runtime.sleep(DAMAGE_PAUSE).await,
                 Err(Halt::Failed(error) | Halt::Retry(error)) => {
-                    if Box::pin(self.drop_if_removed()).await {
+                    if error.is_no_space() && Box::pin(self.drop_if_removed()).await {
                         return;
                     }
                     self.committer.requests.fail(&error);
@@ -254,6 +254,11 @@ impl Owner<'_> {
                 .await
                 .map_err(|it| Ok(Answer::Refused(it))),
             (Job::Round(..), None) => Err(Ok(Answer::Gone)),
+            (Job::Edit { truncates_to, unmerged: Some(cause), .. }, Some(_))
+                if truncates_to > Some(proposed.state.len) =>
+            {
+                Err(Ok(Answer::Refused(cause)))
+            }
             (_, Some(_)) => {
                 let (around, halves) =
                     ((self.env, &self.common.found), (&self.preparer, &mut self.committer));
@@ -276,16 +281,13 @@ impl Owner<'_> {
         self.committer.conclude(progress).await
     }
 
-    /// Whether a waiting truncation makes the head's unfinished append pointless. On a full backing
+    /// Whether a waiting truncation makes the head's unfinished write pointless. On a full backing
     /// that is the only way forward.
     fn can_truncate_instead(&self) -> bool {
         let Frame { work, state, .. } = &self.committer.tip.frame;
-        match (
-            self.committer.requests.next_edit(self.file).map(|query| &query.job),
-            work.appended(),
-        ) {
-            (Some(Job::Edit { id, truncates_to: Some(len) }), Some([first, ..])) => {
-                self.committer.is_durable() && !state.edits.contains(id) && *len <= first.offset
+        match self.committer.requests.next_edit(self.file).map(|query| &query.job) {
+            Some(Job::Edit { id, truncates_to: Some(len), .. }) => {
+                self.committer.is_durable() && !state.edits.contains(id) && work.is_cut_off_at(*len)
             }
             _ => false,
         }
@@ -428,19 +430,21 @@ impl Owner<'_> {
         Err(Halt::Retry(Error::new(Errno::AGAIN, "the file keeps being truncated from outside")))
     }
 
-    /// Drops a file that cannot be merged, if it has neither a name nor a handle left. This frees its
-    /// space on a full backing.
+    /// Frees the space of a file that there is no room to merge, if it has neither a name nor a writer left.
     async fn drop_if_removed(&mut self) -> bool {
         let mut proposed = self.committer.propose();
-        let stat = MainFile::new(self.env, self.file).stat(&proposed.state).await;
-        if !stat.is_ok_and(|stat| stat.links <= 1) {
+        let main = MainFile::new(self.env, self.file);
+        if !main.stat(&proposed.state).await.is_ok_and(|stat| stat.links <= 1) {
             return false;
         }
         // This cut only looks, so it must fence nobody.
         proposed.state.unconfirmed.clear();
         let wishes = self.committer.requests.begin_cut(self.file);
         let inputs = self.preparer.cut(&mut proposed, wishes, Terms::default()).await;
-        inputs.iter().all(|input| input.summary.standing != Standing::Open)
-            && matches!(self.committer.remove(true).await, Halt::Deposed)
+        if inputs.iter().any(|input| input.summary.standing == Standing::Open) {
+            return false;
+        }
+        main.set_date(&proposed.state, access::DROPPED).await;
+        matches!(self.committer.remove(true).await, Halt::Deposed)
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use self::rounds::{Part, Placing};
 use crate::clock::Estimate;
 use crate::epoch::{Fetched, Limits, Range, Share, Summary, Window};
+use crate::error::Hindrance;
 use crate::format::frame::{Block, EditId, Member, Moment, Pin, Unstaged};
 use crate::format::listing::Head;
 use crate::journal::Tally;
@@ -174,11 +175,13 @@ pub enum Reply {
     Measured(Tally),
     /// Lacks the streams that have ended.
     Extents(Vec<Extent>),
-    /// `until` is the cut's time as it arrived. `quiet` answers the fence.
+    /// `until` is the cut's time as it arrived. `quiet` answers the fence. `withheld` says why a stream that
+    /// has records due is left out.
     Cut {
         until: Stamp,
         streams: Vec<Summary>,
         quiet: bool,
+        withheld: Option<Hindrance>,
     },
     /// A share for each range of the order. An empty part has no ticket.
     Built {
@@ -230,6 +233,8 @@ pub enum Job {
     Edit {
         id: EditId,
         truncates_to: Option<u64>,
+        /// Why the merge before a truncation failed. It must then reach no further than what is merged.
+        unmerged: Option<Error>,
     },
     /// Append an ordered round, whose parts are in task order.
     Round(EditId, Vec<Part>),
@@ -247,6 +252,13 @@ pub enum Ask {
     Watch,
     /// Finish an epoch numbered at least this, and drop the ranks whose cards are gone.
     Settle(Epoch),
+}
+
+impl Ask {
+    /// Whether it is for a call that goes wrong without every rank's records.
+    pub(crate) fn wants_all(self) -> bool {
+        matches!(self, Self::Barrier(purpose) if purpose != Purpose::Sync)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -306,6 +318,8 @@ pub enum Answer {
     Gone,
     /// No other owner would do better.
     Refused(Error),
+    /// The epoch is finished, but without some records of this rank.
+    Withheld(RankId, Hindrance),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

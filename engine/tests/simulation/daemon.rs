@@ -211,7 +211,13 @@ impl Mount {
         }
         if let Err(error) = &result {
             let moved = error.to_string().contains("moved to a fresh inode");
-            assert!(moved || !(shielded || recovered), "a command failed without cause: {error}");
+            // A call that needs every record must fail while a sick rank keeps some back.
+            let victim = world.ledger.victim.and_then(|node| world.nodes[node].daemon);
+            let withheld = victim.filter(|_| !recovered).is_some_and(|daemon| {
+                error.to_string().contains(&format!("{:?} has records", world.daemons[daemon].id))
+            });
+            let excused = moved || withheld || !(shielded || recovered);
+            assert!(excused, "a command failed without cause: {error}");
         }
         Ok(result.ok())
     }

@@ -386,13 +386,20 @@ impl Ledger {
         assert!((least..=most).contains(&size), "a size of {size} is not from {least} to {most}");
     }
 
-    pub fn check_read(&self, number: usize, bytes: &[u8], began: Time, in_reach: bool) {
+    pub fn check_read(
+        &self,
+        number: usize,
+        bytes: &[u8],
+        began: Time,
+        in_reach: impl Fn(&Record) -> bool,
+    ) {
         let file = &self.files[number];
         if !file.is_followed() || file.edits.iter().any(|edit| began <= edit.ended) {
             return;
         }
         assert!(file.shown.starts_with(bytes), "a reader of {} saw other bytes", file.path);
-        let is_due = |record: &Record| record.file == number && record.at < began && in_reach;
+        let is_due =
+            |record: &Record| record.file == number && record.at < began && in_reach(record);
         for (offset, record) in &file.records {
             let missed = *offset >= bytes.len() && is_due(&self.records[*record]);
             assert!(!missed, "a reader missed record {record}");

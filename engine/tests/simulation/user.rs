@@ -225,7 +225,7 @@ impl Open {
 
     /// One record of many writes, which may be longer than the journal. If its rank is killed, it ends with
     /// the last write that returned.
-    async fn append_until_close(
+    pub async fn append_until_close(
         &self,
         stream: StreamId,
         source: Source,
@@ -305,7 +305,10 @@ impl Open {
         let bytes = world.server.inodes[self.inode].read(0, len as usize);
         let in_reach = world.scenario.climate == Climate::Calm
             || world.ledger.recovered_at.is_some_and(|at| at <= began);
-        world.ledger.check_read(self.file, bytes, began, in_reach);
+        // Its own rank is always in reach, though a crash can take an epoch back for a while.
+        let is_own = |record: &Record| record.node == mount.node && record.dead.is_none();
+        let steady = world.scenario.rates.crash == 0.0;
+        world.ledger.check_read(self.file, bytes, began, |it| in_reach || (steady && is_own(it)));
         Ok(())
     }
 

@@ -5,7 +5,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use plaitfs_tests::programs::plait;
-use plaitfs_tests::{Cluster, Run};
+use plaitfs_tests::view::{Fault, View};
+use plaitfs_tests::{Cluster, Run, as_root, wait_until};
+
+use crate::short_deadline;
 
 const LEN: usize = 20 << 20;
 
@@ -69,4 +72,22 @@ fn the_loss_of_its_start_fails_the_sync_and_holds_up_nobody() {
     assert!(cluster[0].plait("unmount").is_refused().contains("a.gz"));
     assert_eq!(cluster[1].read("a.gz"), "other");
     assert!(fs::read(only_entry(&cluster, "lost+found")).unwrap().ends_with(b"the end"));
+}
+
+#[test]
+fn readers_get_no_end_of_file_while_its_start_cannot_be_read() {
+    as_root(|| {
+        let config = short_deadline() + "journal.max_size = '8MiB'";
+        let mut cluster = Cluster::of(2).config(&config).prepare();
+        let view = View::of(&mut cluster, 0);
+        cluster.start_all();
+        let mut file = cluster[0].open_append("a.gz");
+        contents().chunks(100_000).for_each(|piece| file.write_all(piece).unwrap());
+        let fault = view.inject("pread64", Fault::Errno("EIO"));
+        drop(file);
+        let read = || fs::read(cluster[1].path("a.gz"));
+        assert_eq!(read().map(|bytes| bytes.len()).unwrap_err().raw_os_error(), Some(libc::EIO));
+        drop(fault);
+        wait_until("the record is merged", || read().is_ok_and(|bytes| bytes == contents()));
+    });
 }

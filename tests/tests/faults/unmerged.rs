@@ -84,3 +84,32 @@ fn a_reader_gets_what_is_written_and_then_the_error() {
         assert_eq!(reader.metadata().unwrap().len(), len);
     });
 }
+
+#[test]
+fn a_truncation_fails_if_it_reaches_into_records_that_cannot_be_merged() {
+    as_root(|| {
+        let (cluster, _disk, file, ballast) = on_a_full_backing();
+        let len = WRITTEN.len() as u64;
+        assert_eq!(file.set_len(len + 20).unwrap_err().kind(), ErrorKind::StorageFull);
+        file.set_len(len).unwrap();
+        fs::remove_file(ballast).unwrap();
+        file.sync_all().unwrap();
+        assert_eq!(cluster[1].read("f"), WRITTEN);
+    });
+}
+
+#[test]
+fn a_reader_of_a_removed_file_is_told_that_its_records_were_dropped() {
+    as_root(|| {
+        let (cluster, disk, file, _ballast) = on_a_full_backing();
+        let readers = [0, 1].map(|rank| File::open(cluster[rank].path("f")).unwrap());
+        drop(file);
+        fs::remove_file(cluster[0].path("f")).unwrap();
+        let states = || fs::read_dir(disk.path.join(".plait/files")).unwrap().count();
+        wait_until("the file is dropped", || states() == 0);
+        for mut reader in readers {
+            let outcome = reader.read_to_end(&mut Vec::new());
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::StorageFull);
+        }
+    });
+}

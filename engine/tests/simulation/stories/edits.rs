@@ -7,7 +7,7 @@ use plaitfs_config::Records;
 use plaitfs_engine::backing::Op;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::journal::{Append, Source};
-use plaitfs_engine::protocol::Command;
+use plaitfs_engine::protocol::{Command, Edit};
 use rustix::io::Errno;
 
 use super::{Writer, tell, tell_with, write_and_rest};
@@ -221,5 +221,30 @@ fn a_file_that_another_rank_moves_during_the_search_for_its_name_is_still_trunca
         let (truncated, moved) = join(searcher.open.apply(Change::Truncate(0)), meanwhile).await;
         assert!(moved? && truncated?);
         Ok(())
+    });
+}
+
+#[test]
+fn a_truncation_overtakes_an_overwrite_that_there_is_no_room_for() {
+    tell(async |sim, mounts| {
+        let writer = Writer::new(&mounts[0], 0).await?;
+        writer.add().await?;
+        let caught = sim.trap(0, When::After, &["rename", "head."]);
+        let edit = Edit::Overwrite { offset: 100, bytes: vec![b'A'].into() };
+        let filling = async {
+            let caught = caught.await;
+            sim.world().server.full = true;
+            caught.release(sim);
+        };
+        let overwriting = mounts[0].attempt(Command::Edit(writer.open.anchor.clone(), edit));
+        assert!(join(overwriting, filling).await.0?.unwrap_err().is_no_space());
+        let (truncated, later) = (sim.trap(0, When::After, &["truncate", "pin."]), sim.clone());
+        let _freeing = sim.spawn(async move {
+            let truncated = truncated.await;
+            later.world().server.full = false;
+            truncated.release(&later);
+        });
+        assert!(writer.open.apply(Change::Truncate(0)).await?);
+        writer.add().await.map(drop)
     });
 }

@@ -9,6 +9,7 @@ mod relays;
 mod removals;
 mod sick;
 mod unstaged;
+mod withheld;
 
 use futures::future::join_all;
 use plaitfs_engine::journal::Source;

@@ -1,9 +1,16 @@
-//! A removed file that cannot be merged is dropped, but not the records of a rank that was away.
+//! A removed file that there is no room to merge is dropped, but not the records of a rank that was away.
+
+use std::mem::discriminant;
+
+use plaitfs_engine::backing::Op;
+use plaitfs_engine::format::layout::Name;
+use rustix::io::Errno;
 
 use super::{Writer, tell};
 use crate::daemon::{Mount, Sim};
 use crate::ledger::Change;
 use crate::server::TOP;
+use crate::sickness::{Calls, Symptom};
 use crate::traps::When;
 use crate::user::Open;
 use crate::world::{MILLI, SECOND};
@@ -61,6 +68,26 @@ fn a_suspended_rank_saves_its_records_of_an_open_file_that_was_dropped() {
         sim.world().server.full = false;
         sim.sleep(30 * SECOND).await;
         assert_eq!((is_saved(sim, kept), is_saved(sim, dropped)), (true, false));
+        Ok(())
+    });
+}
+
+#[test]
+fn no_other_error_takes_records_from_the_reader_of_a_removed_file() {
+    tell(async |sim, mounts| {
+        let (writer, reader) = (Writer::new(&mounts[0], 0).await?, Open::new(&mounts[0], 0));
+        writer.add().await?;
+        let record = writer.append();
+        writer.close();
+        let stage = Op::empty(Name::root());
+        let failing = Symptom::Fails(Errno::IO, Calls::Like(discriminant(&stage)));
+        sim.with(|world| world.nodes[0].sickness = Some((failing, world.now + 10 * SECOND)));
+        Open::new(&mounts[0], 0).unlink().await?;
+        sim.sleep(20 * SECOND).await;
+        let world = sim.world();
+        assert!(
+            world.server.inodes[reader.inode].bytes.ends_with(&world.ledger.records[record].bytes)
+        );
         Ok(())
     });
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use plaitfs_engine::backing::{TOUCH, read_into};
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
-use plaitfs_engine::{Error, Result, access};
+use plaitfs_engine::{Date, Error, Result, access};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
@@ -72,7 +72,7 @@ impl Files {
         handle: &Handle,
         end: u64,
     ) -> Result<(Arc<File>, View, Result<()>)> {
-        let (file, view) = self.current(caller, handle)?;
+        let (file, view) = self.readable(caller, handle)?;
         if end <= view.len() || !view.listing.is_active() {
             return Ok((file, view, Ok(())));
         }
@@ -80,8 +80,17 @@ impl Files {
         let merged = self.merge_to_read(caller, &view);
         unless_unmerged(merged.clone())?;
         self.names.backing().refresh(&file)?;
-        let (file, view) = self.current(caller, handle)?;
+        let (file, view) = self.readable(caller, handle)?;
         Ok((file, view, merged))
+    }
+
+    fn readable(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
+        let (file, view) = self.current(caller, handle)?;
+        if view.links() == 0 && Date::from(view.stat.stx_mtime) == access::DROPPED {
+            let message = "the file was removed, and there was no room to merge its records";
+            return Err(Error::new(Errno::NOSPC, message));
+        }
+        Ok((file, view))
     }
 
     /// Says whether the edit was made. If not, the file has no state, and the caller edits it directly.

@@ -70,6 +70,10 @@ impl Disk for Operations {
 }
 
 impl pointer::Driver for Operations {
+    fn resend_clock(&self) -> Option<Stamp> {
+        Some(self.runtime.now())
+    }
+
     async fn jitter(&self, limit: Duration) -> Result<()> {
         self.runtime.jitter(limit).await;
         Ok(())

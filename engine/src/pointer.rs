@@ -17,7 +17,7 @@ use crate::format::layout::{Name, is_leftover};
 use crate::format::listing::Listing;
 use crate::format::position::Position;
 use crate::store::{Disk, Known, Op, Store};
-use crate::{Error, FileKey, RankId, Result};
+use crate::{Error, FileKey, RankId, Result, Stamp};
 
 /// Lost races after which a move fails. With the pauses between them, that is about ten minutes.
 const MAX_RACES: u32 = 2400;
@@ -26,6 +26,8 @@ const MAX_DOUBLINGS: u32 = 12;
 /// A listing can miss a name that is being renamed.
 const LISTINGS: u32 = 6;
 const RENAME_TRIES: u32 = 3;
+/// No client gives up on a reply, and sends its request again, in less than this.
+const RESEND_TIME: Duration = Duration::from_millis(500);
 
 /// What a pointer needs of its driver, having no I/O and no clock of its own.
 pub trait Driver: Disk {
@@ -33,6 +35,8 @@ pub trait Driver: Disk {
     fn jitter(&self, limit: Duration) -> impl Future<Output = Result<()>>;
     fn random(&self) -> u64;
     fn rank(&self) -> RankId;
+    /// The time. None if the backing's client never has a rename carried out twice.
+    fn resend_clock(&self) -> Option<Stamp>;
 }
 
 /// The pointer of one file, which need not have been appended to.
@@ -229,17 +233,30 @@ impl Pointer {
         if beaten || self.read(driver).await?.is_some() { Ok(()) } else { Err(error) }
     }
 
-    /// Says whether the move is known to have been made. NFS can report failure for one that was.
+    /// Says whether the move was made. NFS can report failure for one that was. If the pointer has moved
+    /// on too far to tell, only a prompt "no such name" is believed, as every lost race gives that.
     async fn swap(&self, driver: &impl Driver, old: &Position, new: &Position) -> Result<bool> {
-        let mut tries = 0;
+        let (started, mut tries, mut doubt) = (driver.resend_clock(), 0, false);
         loop {
             let rename = Op::Rename { from: self.dir().join(old), to: self.dir().join(new) };
             let Err(error) = driver.perform(rename).await else { return Ok(true) };
-            tries += 1;
+            (tries, doubt) = (tries + 1, doubt || !error.is_missing());
             match self.read(driver).await? {
                 Some(now) if now == *old && tries < RENAME_TRIES => {}
                 Some(now) if now == *old => return Err(error),
-                now => return Ok(now.is_some_and(|now| now.follows(new))),
+                None => return Ok(false),
+                Some(now) => {
+                    let spent =
+                        driver.resend_clock().zip(started).map(|(now, then)| now.since(then));
+                    let drops = new.offset > old.offset && (doubt || spent > Some(RESEND_TIME));
+                    let message =
+                        format!("cannot tell whether the shared pointer has moved: {error}");
+                    let assumed = (!drops).then_some(false);
+                    return now
+                        .follows(new)
+                        .or(assumed)
+                        .ok_or_else(|| Error::new(Errno::IO, message));
+                }
             }
         }
     }

@@ -33,10 +33,10 @@ impl Position {
         Self { serial: self.serial + 1, moves: moves.collect(), ..*self }
     }
 
-    /// Whether this is known to have come by way of `earlier`.
-    pub fn follows(&self, earlier: &Self) -> bool {
-        let since = self.serial.checked_sub(earlier.serial);
-        since.and_then(|since| self.moves.get(since as usize)) == earlier.moves.first()
+    /// Whether this has come by way of `earlier`. None if it no longer remembers.
+    pub fn follows(&self, earlier: &Self) -> Option<bool> {
+        let Some(since) = self.serial.checked_sub(earlier.serial) else { return Some(false) };
+        self.moves.get(since as usize).map(|nonce| Some(nonce) == earlier.moves.first())
     }
 
     pub fn parse(name: &str) -> Result<Self> {
@@ -120,8 +120,9 @@ mod tests {
     fn a_mover_can_tell_from_a_later_name_whether_it_won() {
         let (won, lost) = (sample().next(2), sample().next(3));
         let later = won.next(4).next(5);
-        assert!(won.follows(&won) && later.follows(&won));
-        assert!(!later.follows(&lost) && !sample().follows(&won));
+        assert_eq!([won.follows(&won), later.follows(&won)], [Some(true); 2]);
+        assert_eq!([later.follows(&lost), sample().follows(&won)], [Some(false); 2]);
+        assert_eq!((6..12).fold(later, |it, nonce| it.next(nonce)).follows(&won), None);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use plaitfs_engine::format::listing::Listing;
 use plaitfs_engine::pointer::{Driver, Pointer};
 use plaitfs_engine::protocol::{Command, Outcome, PartStep, Seat, Want};
 use plaitfs_engine::store::Disk;
-use plaitfs_engine::{Error, RankId, Result};
+use plaitfs_engine::{Error, RankId, Result, Stamp};
 use rustix::io::Errno;
 
 use crate::daemon::{Alive, Mount, Sim};
@@ -93,6 +93,10 @@ impl Driver for Mount {
     fn rank(&self) -> RankId {
         self.sim.world().daemons[self.daemon].id
     }
+
+    fn resend_clock(&self) -> Option<Stamp> {
+        Some(self.stamp())
+    }
 }
 
 /// Takes, and joins rounds, until `until`.
@@ -151,7 +155,7 @@ pub async fn long_round(sim: Sim) -> Vec<u64> {
     join_all(tasks).await.into_iter().map(Result::unwrap).collect()
 }
 
-async fn take(mount: &Mount) -> bool {
+pub async fn take(mount: &Mount) -> bool {
     mount.sim.world().ledger.taken.unsure += 1;
     let len = mount.sim.world().rng.u64(1..100);
     let taking = async {

@@ -2,6 +2,8 @@
 
 use futures::channel::oneshot;
 use plaitfs_engine::backing::Op;
+use plaitfs_engine::protocol::Event;
+use rustix::io::Errno;
 
 use crate::daemon::Sim;
 use crate::world::{Step, World};
@@ -27,6 +29,14 @@ pub struct Caught(usize, Step);
 impl Caught {
     pub fn release(self, sim: &Sim) {
         sim.world().schedule(0, Some(self.0), self.1);
+    }
+
+    /// Releases one that has taken effect, and yet reports this error.
+    pub fn fail(self, sim: &Sim, errno: Errno) {
+        let Step::Event(Event::Performed { id, .. }) = self.1 else {
+            panic!("it was caught before")
+        };
+        Self(self.0, Step::Event(Event::Performed { id, result: Err(errno.into()) })).release(sim);
     }
 }
 

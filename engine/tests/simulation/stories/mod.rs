@@ -8,6 +8,7 @@ mod outsiders;
 mod relays;
 mod removals;
 mod sick;
+mod takes;
 mod unstaged;
 mod withheld;
 

@@ -12,7 +12,7 @@ use plaitfs_engine::format::label::Label;
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::pointer::{Driver, Pointer};
 use plaitfs_engine::store::Disk;
-use plaitfs_engine::{Error, RankId, Result};
+use plaitfs_engine::{Error, RankId, Result, Stamp};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -50,6 +50,10 @@ impl Driver for Direct<'_> {
 
     fn rank(&self) -> RankId {
         self.names.rank
+    }
+
+    fn resend_clock(&self) -> Option<Stamp> {
+        self.names.backing.caches_names().then(Stamp::now)
     }
 }
 

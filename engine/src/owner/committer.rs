@@ -252,7 +252,8 @@ impl Committer {
         }
         self.reached = Reached::Written;
         if let Some(date) = self.date.take() {
-            MainFile::new(&env, self.tip.file).set_date(&self.tip.frame.state, date).await;
+            // Failing that, the file keeps the time of the merge.
+            let _ = MainFile::new(&env, self.tip.file).set_date(&self.tip.frame.state, date).await;
         }
         Ok(undone)
     }

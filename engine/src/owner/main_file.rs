@@ -43,11 +43,16 @@ impl<'a> MainFile<'a> {
         Ok(stat)
     }
 
-    /// Only the file's user may do this. Otherwise the file keeps its time.
-    pub async fn set_date(&self, state: &State, date: Date) {
-        if let Ok(name) = self.name(state) {
-            let _ = self.env.disk.store().on(&name, Op::Date(name.clone(), date)).await;
-        }
+    /// Only the file's user may do this.
+    pub async fn set_date(&self, state: &State, date: Date) -> Result<()> {
+        let name = self.name(state)?;
+        self.env
+            .disk
+            .store()
+            .on(&name, Op::Date(name.clone(), date))
+            .await?
+            .required(&name)
+            .map(drop)
     }
 
     /// What is in a block's place.
@@ -141,9 +146,14 @@ impl<'a> MainFile<'a> {
             store.run(Op::Unmark { inode: pin.inode, path: path.clone() }).await?;
         }
         store.run(Op::SyncName(item(Item::Pin(pin)))).await?;
+        let (left, undone) = self.users_links(pin, old).await?;
+        if undone {
+            let message = format!("{swap} is back, as after a crash of the backing's server");
+            return Err(Error::new(Errno::IO, message).of_kind(Kind::Fault));
+        }
         // The old inode stays, so that its number is not used again. Its bytes go unless it has another
         // name. If it had only one, and still has, that is either hidden or was renamed just in time.
-        let unwanted = match (self.users_links(pin, old).await?.0, found) {
+        let unwanted = match (left, found) {
             (0, _) => true,
             (1, Some(path)) if names == 1 => {
                 let hidden = self.env.disk.perform(Op::Find { inode: old.inode, path }).await;
@@ -163,18 +173,22 @@ impl<'a> MainFile<'a> {
     }
 
     /// How many links the old inode has that are not ours, and whether the swap link is still there.
-    /// A link that the listing shows was there before, so this never counts too few.
+    /// A link that the listing shows was there before, so this never counts too few. But a crash can undo
+    /// another rank's swap, and bring back both that link and the old inode's name.
     async fn users_links(&self, new: Pin, old: Pin) -> Result<(u32, bool)> {
         let (store, key) = (self.env.disk.store(), self.file.key);
         let kept = Name::item(key, Item::Old { inode: old.inode, link: 0 });
-        let links = store.stat(&kept).await?.required(&kept)?.links;
+        let count = async || store.stat(&kept).await?.required(&kept).map(|stat| stat.links);
+        let links = count().await?;
         let items = store.listing(key).await?.items;
         if !items.contains(&Item::Pin(new)) {
             return Err(Error::new(Errno::IO, format!("cannot list {}", Name::state(key)))
                 .of_kind(Kind::Fault));
         }
         let ours = 2 + u32::from(items.contains(&Item::Pin(old)));
-        Ok((links.saturating_sub(ours), items.contains(&Item::Swap(new))))
+        let unswapped = items.contains(&Item::Swap(new));
+        let links = if unswapped { links.max(count().await?) } else { links };
+        Ok((links.saturating_sub(ours), unswapped))
     }
 
     /// Uses up the swap link when the backing has no name to replace. Only a file that was removed may

@@ -441,10 +441,8 @@ impl Owner<'_> {
         proposed.state.unconfirmed.clear();
         let wishes = self.committer.requests.begin_cut(self.file);
         let inputs = self.preparer.cut(&mut proposed, wishes, Terms::default()).await;
-        if inputs.iter().any(|input| input.summary.standing == Standing::Open) {
-            return false;
-        }
-        main.set_date(&proposed.state, access::DROPPED).await;
-        matches!(self.committer.remove(true).await, Halt::Deposed)
+        inputs.iter().all(|input| input.summary.standing != Standing::Open)
+            && main.set_date(&proposed.state, access::DROPPED).await.is_ok()
+            && matches!(self.committer.remove(true).await, Halt::Deposed)
     }
 }

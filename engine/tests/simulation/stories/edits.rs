@@ -248,3 +248,44 @@ fn a_truncation_overtakes_an_overwrite_that_there_is_no_room_for() {
         writer.add().await.map(drop)
     });
 }
+
+/// Another rank finishes a move. The mover's swap lands before the `landing`th of its operations, and a
+/// crash undoes that `later` operations on.
+fn swap_undone(landing: usize, later: usize) {
+    tell_with(
+        |scenario| scenario.rates.crash = f64::MIN_POSITIVE,
+        async move |sim, mounts| {
+            let (finisher, mover) =
+                (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+            Writer::new(&mounts[2], 0).await?.stop_in_a_write(&mover).await?;
+            mover.own().await?;
+            let swapping = sim.trap(1, When::Before, &["into place"]);
+            let _truncating = sim.spawn(async move { mover.open.apply(Change::Truncate(0)).await });
+            let mut swapping = Some(swapping.await);
+            let (linking, mount) = (sim.trap(0, When::After, &["link", "old."]), mounts[0].clone());
+            let key = finisher.key;
+            let settling = sim.spawn(async move { mount.insist(Command::Settle(key)).await });
+            let mut caught = linking.await;
+            for step in 0..=landing + later {
+                let next = sim.trap(0, When::Before, &[]);
+                caught.release(sim);
+                caught = next.await;
+                if let Some(swapping) = swapping.take_if(|_| step == landing) {
+                    let swapped = sim.trap(1, When::After, &["into place"]);
+                    swapping.release(sim);
+                    let _never_released = swapped.await;
+                    sim.world().kill(1);
+                }
+            }
+            sim.world().crash_losing(1.0);
+            caught.release(sim);
+            settling.await?;
+            Writer::new(&mounts[0], 0).await?.add().await.map(drop)
+        },
+    );
+}
+
+#[test]
+fn a_file_keeps_its_name_if_a_crash_undoes_the_swap_that_another_rank_has_seen() {
+    (2..7).for_each(|landing| (0..4).for_each(|later| swap_undone(landing, later)));
+}

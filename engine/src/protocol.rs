@@ -160,7 +160,7 @@ impl Roles {
             Request::Cut(cut @ Cut { file, until, fence, .. }) => {
                 let stopped = |epoch| env.stage.fence(file, epoch) && !editor.doubts(file, epoch);
                 let quiet = fence.is_none_or(stopped);
-                let (streams, withheld) = holder::answer_cut(env, members, &cut).await;
+                let (streams, withheld) = holder::answer_cut(router, &cut).await;
                 Reply::Cut { until, quiet, streams, withheld }
             }
             Request::Notice(notice) => {

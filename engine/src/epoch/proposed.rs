@@ -185,6 +185,7 @@ impl Proposed {
         self.state.unconfirmed.retain(|writer| !quiet(writer.rank));
         let hindered = heard.iter().filter_map(|(rank, it)| Some((*rank, it.withheld?)));
         self.progress.withheld = hindered.max_by_key(|(_, hindrance)| *hindrance);
+        self.attended |= self.progress.withheld.is_some();
         let (mut inputs, members) = (Vec::new(), std::mem::take(&mut self.state.members));
         for (count, mut member) in members.into_iter().enumerate() {
             let Member { stream, holder, .. } = member;

@@ -110,6 +110,11 @@ impl Journal {
         self.backlog(id).is_none_or(|it| it.sealed == 0 || it.merged >= end)
     }
 
+    /// An end that was taken while lanes lagged is unknown until they have caught up.
+    pub(crate) fn settle_end(&self, id: StreamId, end: u64) -> u64 {
+        self.backlog(id).map_or(end, |it| it.end.min(end))
+    }
+
     /// Asks for one wake-up: when so many bytes are pending, or, if `on_close`, when no handle is left.
     pub(crate) fn watch(&self, id: StreamId, pending: u64, on_close: bool) {
         self.inner.lock().with(id, |stream, _| {

@@ -28,7 +28,7 @@ pub fn withheld(rank: RankId, hindrance: Hindrance) -> Error {
 pub async fn merge_all(router: &Router, file: File, ask: Ask) -> Result<bool> {
     let (env, members, started) = (&router.env, &router.members, router.env.runtime.now());
     let own = members.of(file).map(|member| member.info.id).filter(|id| id.rank == env.me);
-    let due: Vec<_> = own.filter_map(|id| Some((id, env.journal.backlog(id)?.end))).collect();
+    let mut due: Vec<_> = own.filter_map(|id| Some((id, env.journal.backlog(id)?.end))).collect();
     let is_left_out =
         |&(id, end): &_| members.live(file, id).is_some() && !env.journal.has_merged(id, end);
     let mut attempts = 0;
@@ -46,5 +46,6 @@ pub async fn merge_all(router: &Router, file: File, ask: Ask) -> Result<bool> {
         }
         env.runtime.sleep(backoff(attempts).min(env.settings.deadline / 8)).await;
         attempts += 1;
+        due.iter_mut().for_each(|(id, end)| *end = env.journal.settle_end(*id, *end));
     }
 }

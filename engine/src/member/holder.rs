@@ -5,9 +5,11 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::pin::pin;
+use std::rc::Rc;
 
 use bytes::Bytes;
-use futures::future::OptionFuture;
+use futures::future::{Either, OptionFuture, select};
 use rustix::io::Errno;
 
 use super::route::Router;
@@ -27,14 +29,11 @@ use crate::{Error, File, FileKey, Result, Stamp, StreamId};
 
 /// A stream that cannot be summed up now is left out, like that of a rank that did not answer. If it has
 /// records that are due to the file, this also says what hinders them.
-pub async fn answer_cut(
-    env: &Env,
-    members: &Members,
-    cut: &Cut,
-) -> (Vec<Summary>, Option<Hindrance>) {
+pub async fn answer_cut(router: &Rc<Router>, cut: &Cut) -> (Vec<Summary>, Option<Hindrance>) {
+    let Router { env, members, .. } = &**router;
     let (mut summaries, mut withheld) = (Vec::new(), None);
     for marked in &cut.streams {
-        match sum_up(env, members, cut, marked).await.inspect_err(|error| env.report.error(error)) {
+        match sum_up(router, cut, marked).await.inspect_err(|error| env.report.error(error)) {
             Ok(Some(summary)) => summaries.push(summary),
             left_out => {
                 let member = members.live(cut.file, marked.stream);
@@ -57,12 +56,36 @@ fn hindrance(env: &Env, member: &Member, marked: &Marked, failed: bool) -> Optio
     (marked.voided.is_none() || has_later).then_some(hindrance)
 }
 
+/// Gives None, and lets `work` go on by itself, before the owner could take this rank for sick and stop
+/// listening to it.
+async fn promptly<T: 'static>(
+    router: &Rc<Router>,
+    member: &Rc<Member>,
+    work: impl AsyncFnOnce(&Env, &Members, &Member) -> Result<T> + 'static,
+) -> Result<Option<T>> {
+    let (env, owned, member) = (router.env.clone(), router.clone(), member.clone());
+    let work = Box::pin(async move {
+        let _alone = member.saving.acquire(1).await;
+        work(&owned.env, &owned.members, &member).await
+    });
+    match select(work, pin!(router.env.runtime.sleep(env.settings.deadline / 16))).await {
+        Either::Left((done, _)) => done.map(Some),
+        Either::Right(((), work)) => {
+            router
+                .env
+                .runtime
+                .spawn(async move { _ = work.await.inspect_err(|it| env.report.error(it)) });
+            Ok(None)
+        }
+    }
+}
+
 async fn sum_up(
-    env: &Env,
-    members: &Members,
+    router: &Rc<Router>,
     &Cut { file, until, terms, .. }: &Cut,
     &Marked { stream, mark, missed, voided }: &Marked,
 ) -> Result<Option<Summary>> {
+    let Router { env, members, .. } = &**router;
     let closed = Summary { stream, from: mark, ..Summary::default() };
     let Some(member) = members.live(file, stream) else {
         return Ok(Some(closed));
@@ -73,9 +96,14 @@ async fn sum_up(
         return Ok(Some(closed));
     }
     let from = match voided {
-        // Only one cut waits for that, since this rank's view of the backing may hang.
         Some(_) if member.saving.is_taken() => return Ok(None),
-        Some(moment) => void(env, members, &member, mark, moment).await?,
+        Some(moment) => {
+            let work = async move |env: &_, members: &_, member: &_| {
+                void(env, members, member, mark, moment).await
+            };
+            let Some(from) = promptly(router, &member, work).await? else { return Ok(None) };
+            from
+        }
         None => mark,
     };
     // Held bytes are stamped with this, and later records can have no earlier stamp.
@@ -94,16 +122,22 @@ async fn sum_up(
         return Ok(Some(Summary { standing, from: from.max(to), ..closed }));
     };
     // A share that cannot be built would hold up every other stream.
-    if bytes > 0 && !env.journal.spills(stream, from, to).is_empty() {
+    let spilled = bytes > 0 && !env.journal.spills(stream, from, to).is_empty();
+    if spilled {
         let (now, state) = (env.runtime.now(), member.state.get());
-        if env.runtime.overdue(now) > env.settings.deadline / 8 || state.benched_until > Some(now) {
+        let slow = env.runtime.overdue(now) > env.settings.deadline / 8 || member.saving.is_taken();
+        if slow || state.benched_until > Some(now) {
             return Ok(None);
         }
-        let _alone = member.saving.acquire(1).await;
-        if !spills::check(env, members, &member, from.max(state.checked_to)..to).await? {
-            return Ok(Some(closed));
+        let work = async move |env: &_, members: &_, member: &Member| {
+            let whole = spills::check(env, members, member, from.max(state.checked_to)..to).await?;
+            member.state.with(|state| state.checked_to = if whole { to } else { 0 });
+            Ok(whole)
+        };
+        match promptly(router, &member, work).await? {
+            Some(true) => {}
+            found => return Ok(found.map(|_| closed)),
         }
-        member.state.with(|state| state.checked_to = to);
     }
     let mut digests = Vec::new();
     let sum = |record| digest(&mut digests, record, terms.grain);
@@ -111,7 +145,8 @@ async fn sum_up(
     if missed && len > 0 {
         env.journal.note_late(stream);
     }
-    let fetched = (1..=terms.inline).contains(&len).then(|| pack(env, &member, from, len, len));
+    let inline = !spilled && (1..=terms.inline).contains(&len);
+    let fetched = inline.then(|| pack(env, &member, from, len, len));
     let fetched = OptionFuture::from(fetched).await.transpose()?;
     Ok(Some(Summary { stream, standing, from, digests, more, fetched, date, placed }))
 }
@@ -192,7 +227,7 @@ async fn void(
     mark: u64,
     moment: Moment,
 ) -> Result<u64> {
-    let (_alone, stream) = (member.saving.acquire(1).await, member.info.id);
+    let stream = member.info.id;
     if let Some((_, saved)) = member.state.get().saved.filter(|(of, _)| *of == moment) {
         return Ok(saved.max(mark));
     }

@@ -59,9 +59,10 @@ pub async fn sync(router: &Rc<Router>, member: &Rc<Member>) -> Result<()> {
     if member.status() == Status::Joining && stream.rank != *me {
         step(router, member, Ask::Join(stream)).await?;
     }
-    let Some(target) = journal.backlog(stream).map(|backlog| backlog.end) else { return Ok(()) };
-    let is_merged = || journal.has_merged(stream, target);
+    let mut target = u64::MAX;
     for attempt in 0..MAX_FRUITLESS {
+        target = journal.settle_end(stream, target);
+        let is_merged = || journal.has_merged(stream, target);
         // Cuts leave the stream out while its older records are being set aside.
         drop(member.saving.acquire(1).await);
         if is_merged() {

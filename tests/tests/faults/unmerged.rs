@@ -2,8 +2,9 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use plaitfs_tests::mounts::Tmpfs;
 use plaitfs_tests::{Cluster, Run, as_root, wait_until};
@@ -103,10 +104,17 @@ fn a_reader_of_a_removed_file_is_told_that_its_records_were_dropped() {
     as_root(|| {
         let (cluster, disk, file, _ballast) = on_a_full_backing();
         let readers = [0, 1].map(|rank| File::open(cluster[rank].path("f")).unwrap());
+        let editor = File::options().write(true).open(cluster[1].path("f")).unwrap();
         drop(file);
         fs::remove_file(cluster[0].path("f")).unwrap();
         let states = || fs::read_dir(disk.path.join(".plait/files")).unwrap().count();
         wait_until("the file is dropped", || states() == 0);
+        let edits = [
+            editor.set_len(30),
+            editor.write_all_at(b"x", 0),
+            editor.set_modified(SystemTime::now()),
+        ];
+        assert_eq!(edits.map(|edit| edit.unwrap_err().kind()), [ErrorKind::StorageFull; 3]);
         for mut reader in readers {
             let outcome = reader.read_to_end(&mut Vec::new());
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::StorageFull);

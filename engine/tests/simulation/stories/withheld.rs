@@ -12,6 +12,7 @@ use super::{Writer, tell, tell_with};
 use crate::daemon::Alive;
 use crate::ledger::Change;
 use crate::sickness::{Calls, Symptom};
+use crate::user::Open;
 use crate::world::{MILLI, SECOND, Time};
 
 impl Writer {
@@ -62,11 +63,14 @@ fn reads_fail() -> Symptom {
 fn a_reader_waits_for_a_spill_that_its_holder_can_soon_read_again() {
     spilled(reads_fail(), 500 * MILLI, true);
     spilled(Symptom::Fails(Errno::STALE, Calls::All), SECOND, true);
+    spilled(Symptom::Hangs, 3 * SECOND, true);
+    spilled(Symptom::Crawls(200 * MILLI), 60 * SECOND, true);
 }
 
 #[test]
 fn a_reader_fails_while_a_holder_cannot_read_its_spill() {
     spilled(reads_fail(), 60 * SECOND, false);
+    spilled(Symptom::Hangs, 60 * SECOND, false);
     spilled(Symptom::Fails(Errno::STALE, Calls::All), 60 * SECOND, false);
 }
 
@@ -90,6 +94,24 @@ fn a_reader_fails_only_if_a_rank_that_cannot_set_records_aside_has_later_ones() 
         assert!(owner.reads(later).await?.is_err() && away.reads(later).await?.is_err());
         sim.sleep(60 * SECOND).await;
         assert_eq!(owner.reads(later).await?, Ok(true));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_removed_file_waits_for_a_spill() {
+    tell(async |sim, mounts| {
+        let (holder, reader) = (Writer::new(&mounts[0], 0).await?, Open::new(&mounts[1], 0));
+        holder.own().await?;
+        let len = sim.world().scenario.geometry.capacity() as usize / 12;
+        let record = holder.open.append_until_close(holder.stream, Source::default(), len);
+        let record = record.await?.expect("it may outgrow the journal");
+        holder.close();
+        sim.with(|world| world.nodes[0].sickness = Some((reads_fail(), world.now + SECOND)));
+        Open::new(&mounts[1], 0).unlink().await?;
+        sim.sleep(10 * SECOND).await;
+        let world = sim.world();
+        assert!(world.server.inodes[reader.inode].bytes == world.ledger.records[record].bytes);
         Ok(())
     });
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use plaitfs_engine::backing::{TOUCH, read_into};
 use plaitfs_engine::protocol::{Command, Edit, MAX_BLOCK, Outcome, TICK};
-use plaitfs_engine::{Date, Error, Result, access};
+use plaitfs_engine::{Error, Result, access};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
@@ -72,7 +72,7 @@ impl Files {
         handle: &Handle,
         end: u64,
     ) -> Result<(Arc<File>, View, Result<()>)> {
-        let (file, view) = self.readable(caller, handle)?;
+        let (file, view) = self.whole(caller, handle)?;
         if end <= view.len() || !view.listing.is_active() {
             return Ok((file, view, Ok(())));
         }
@@ -80,21 +80,18 @@ impl Files {
         let merged = self.merge_to_read(caller, &view);
         unless_unmerged(merged.clone())?;
         self.names.backing().refresh(&file)?;
-        let (file, view) = self.readable(caller, handle)?;
+        let (file, view) = self.whole(caller, handle)?;
         Ok((file, view, merged))
     }
 
-    fn readable(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
+    fn whole(&self, caller: &Caller, handle: &Handle) -> Result<(Arc<File>, View)> {
         let (file, view) = self.current(caller, handle)?;
-        if view.links() == 0 && Date::from(view.stat.stx_mtime) == access::DROPPED {
-            let message = "the file was removed, and there was no room to merge its records";
-            return Err(Error::new(Errno::NOSPC, message));
-        }
-        Ok((file, view))
+        view.ensure_whole().map(|()| (file, view))
     }
 
     /// Says whether the edit was made. If not, the file has no state, and the caller edits it directly.
     fn edit(&self, caller: &Caller, file: &File, view: &View, edit: Edit) -> Result<bool> {
+        let empties = matches!(edit, Edit::Truncate(0));
         if self.waits.command(caller, Command::Edit(self.names.anchor(file, view)?, edit))?
             == Outcome::Done
         {
@@ -103,6 +100,9 @@ impl Files {
         let now = self.names.fresh_view(&view.node, file)?;
         if !access::is_unmanaged(&view.listing, &now.listing, now.links() > 0) {
             return Err(Error::new(Errno::IO, "the backing hid the file's state"));
+        }
+        if !empties {
+            now.ensure_whole()?;
         }
         Ok(false)
     }
@@ -151,7 +151,7 @@ impl Files {
     }
 
     fn write_at(&self, caller: &Caller, handle: &Handle, offset: u64, bytes: &[u8]) -> Result<()> {
-        let (file, view) = self.current(caller, handle)?;
+        let (file, view) = self.whole(caller, handle)?;
         let end = offset + bytes.len() as u64;
         self.look_for_clash(handle, (&file, &view), offset, bytes);
         if access::write_is_epoch(&view.listing) {
@@ -214,6 +214,9 @@ impl Files {
     }
 
     fn set_len(&self, caller: &Caller, file: &File, view: &View, len: u64) -> Result<()> {
+        if len > 0 {
+            view.ensure_whole()?;
+        }
         if access::truncation_is_epoch(&view.listing) {
             self.check_len(file, view, len)?;
             if self.edit(caller, file, view, Edit::Truncate(len))? {

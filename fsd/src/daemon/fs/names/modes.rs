@@ -69,7 +69,11 @@ impl Names {
                 set()?;
             } else {
                 // A later merge would set the time again.
-                self.waits.merge(caller, &self.quick_view(node, &fd)?.listing, false)?;
+                let view = self.quick_view(node, &fd)?;
+                self.waits.merge(caller, &view.listing, false)?;
+                if view.links() == 0 {
+                    self.quick_view(node, &fd)?.ensure_whole()?;
+                }
                 self.as_caller(caller, set)?;
             }
         }

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plaitfs_engine::Result;
 use plaitfs_engine::backing::{Anchor, birth_of};
 use plaitfs_engine::format::layout::Name;
 use plaitfs_engine::format::listing::{Item, Listing};
+use plaitfs_engine::{Date, Error, Result, access};
 use rustix::fs::{self, AtFlags, FileType, OFlags, SeekFrom, Statx, StatxFlags};
 use rustix::io::Errno;
 
@@ -45,6 +45,15 @@ impl View {
 
     pub fn len(&self) -> u64 {
         self.listing.visible_len(self.stat.stx_size)
+    }
+
+    /// Fails for a removed file whose records were dropped. Only emptying it may take that mark away.
+    pub fn ensure_whole(&self) -> Result<()> {
+        if self.links() == 0 && Date::from(self.stat.stx_mtime) == access::DROPPED {
+            let message = "the file was removed, and there was no room to merge its records";
+            return Err(Error::new(Errno::NOSPC, message));
+        }
+        Ok(())
     }
 
     pub fn has_moved(&self) -> bool {

@@ -244,10 +244,10 @@ impl Server {
         &bytes[..self.look(file).visible_len(bytes.len() as u64) as usize]
     }
 
-    /// What the directories in `tmp` have links to.
+    /// What `tmp` and its directories have links to.
     pub fn strays(&self) -> impl Iterator<Item = Handle> {
-        let dirs = self.inodes[self.top(TEMP)].entries.values();
-        dirs.flat_map(|dir| self.inodes[*dir].entries.values().copied())
+        let entries = self.inodes[self.top(TEMP)].entries.values();
+        entries.flat_map(|entry| self.inodes[*entry].entries.values().chain([entry])).copied()
     }
 
     /// The keys of the state directories.

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use plaitfs_tests::programs::plait;
 use plaitfs_tests::view::{Fault, View};
 use plaitfs_tests::{Cluster, Run, as_root, wait_until};
+use rustix::io::Errno;
 
 use crate::short_deadline;
 
@@ -86,7 +87,10 @@ fn readers_get_no_end_of_file_while_its_start_cannot_be_read() {
         let fault = view.inject("pread64", Fault::Errno("EIO"));
         drop(file);
         let read = || fs::read(cluster[1].path("a.gz"));
-        assert_eq!(read().map(|bytes| bytes.len()).unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!(
+            read().map(|bytes| bytes.len()).unwrap_err().raw_os_error(),
+            Some(Errno::IO.raw_os_error())
+        );
         drop(fault);
         wait_until("the record is merged", || read().is_ok_and(|bytes| bytes == contents()));
     });

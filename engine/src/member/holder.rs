@@ -125,8 +125,7 @@ async fn sum_up(
     let spilled = bytes > 0 && !env.journal.spills(stream, from, to).is_empty();
     if spilled {
         let (now, state) = (env.runtime.now(), member.state.get());
-        let slow = env.runtime.overdue(now) > env.settings.deadline / 8 || member.saving.is_taken();
-        if slow || state.benched_until > Some(now) {
+        if env.runtime.overdue(now) > env.settings.deadline / 8 || state.benched_until > Some(now) {
             return Ok(None);
         }
         let work = async move |env: &_, members: &_, member: &Member| {

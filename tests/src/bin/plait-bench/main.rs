@@ -88,6 +88,10 @@ const CASES: &[(&[&str], &[Case])] = &[
     (&["with-nfs.sh"], &[("peers-nfs", |effort| lines::peers(effort, &lines::NFS))]),
 ];
 
+/// Words in the names of the cases that fill much of the page cache.
+const BULKY: [&str; 7] =
+    ["append-1", "append-4", "ordered-1M", "write-once", "tenfold", "large-file", "provenance"];
+
 /// Measures plaitfs beside its peers, as root. The report is also kept beside this program, in
 /// bench.md and bench.svg.
 #[derive(Parser)]
@@ -146,7 +150,6 @@ fn run_rigs(Arguments { filters, rounds, shrink, plot, .. }: &Arguments) -> Exit
     }
     let plot = plot.clone().unwrap_or_else(|| beside_program("bench.svg"));
     let _ = fs::remove_file(beside_program("bench.svg"));
-    memory::retain();
     let (started, mut report) = (Instant::now(), page::section("run", &describe(*rounds, *shrink)));
     print!("{report}");
     let mut status = ExitCode::SUCCESS;
@@ -196,7 +199,9 @@ fn run_cases(Arguments { filters, rounds, shrink, plot, .. }: &Arguments) -> Exi
     let mut status = ExitCode::SUCCESS;
     for (name, case) in all_cases().filter(|case| filters.iter().any(|name| name == case.0)) {
         let started = Instant::now();
-        match std::panic::catch_unwind(|| case(effort)) {
+        let run = || std::panic::catch_unwind(|| case(effort));
+        let is_bulky = BULKY.iter().any(|word| name.contains(word));
+        match if is_bulky { memory::retain_during(run) } else { run() } {
             Ok(table) => print!("{}", page::section(name, &table.to_string())),
             Err(_) => {
                 print!("{}", page::section(&format!("{name} FAILED"), ""));

@@ -12,7 +12,7 @@ use plaitfs_engine::{FileId, FileKey, RankId};
 
 use crate::ledger::Ledger;
 use crate::scenario::Climate;
-use crate::server::Server;
+use crate::server::{Inode, Server};
 use crate::sharing::Numbering;
 use crate::world::World;
 
@@ -85,7 +85,12 @@ impl World {
         }
         assert!(self.decisions.made.insert(id.0), "an edit was made twice");
         let main = self.server.find(&Name::item(key, Item::Pin(pin)));
-        if let (Ok(main), Work::Truncate | Work::Move { .. }) = (main, work) {
+        if let (Ok(main), Work::Truncate | Work::Move { .. }) = (main, &work) {
+            let cut = if let Work::Move { old } = work { old } else { pin };
+            if let Ok(cut) = self.server.find(&Name::item(key, Item::Pin(cut))) {
+                let Inode { file, bytes, .. } = &self.server.inodes[cut];
+                self.ledger.cut_from_removed(*file, bytes.get(state.len as usize..).unwrap_or(&[]));
+            }
             // The frame's other writer, if it has one, is the rank that wanted the edit.
             let editor = writers.iter().find(|rank| **rank != new.rank);
             let daemon = editor.map_or(daemon, |rank| rank.0 as u32 as usize);

@@ -21,7 +21,7 @@ pub struct Record {
     /// When it appeared in the main file.
     pub shown: Option<Time>,
     pub wiped: bool,
-    /// Its epoch was decided, and then dropped by a truncation before it could be written.
+    /// Its epoch was decided, and then dropped by a truncation before it could be seen.
     pub overtaken: bool,
     /// When its rank was killed, and when that node next started.
     pub dead: Option<(Time, Time)>,
@@ -176,6 +176,16 @@ impl Ledger {
     pub fn truncation_decided(&mut self, file: usize, daemon: usize, now: Time) {
         let edits = self.files[file].edits.iter_mut().filter(|edit| edit.daemon == daemon);
         edits.for_each(|edit| edit.decided = Some(now));
+    }
+
+    /// Nothing watches a removed file, so this is the only sign that these bytes were merged.
+    pub fn cut_from_removed(&mut self, file: usize, bytes: &[u8]) {
+        if self.files[file].is_removed() {
+            let lines = || bytes.split_inclusive(|byte| *byte == b'\n');
+            for record in self.records.iter_mut().filter(|record| record.file == file) {
+                record.overtaken |= lines().any(|line| line == record.bytes);
+            }
+        }
     }
 
     /// Chooses an edit that leaves whole records. Only truncations to nothing may overlap.

@@ -79,6 +79,10 @@ impl World {
                 assert!(excused, "the loss of one rank has cost a copy of the file");
             }
         }
+        // A crash may have undone the file's first edit.
+        if state.edits.is_empty() {
+            self.decisions.latest.remove(&state.id);
+        }
         let Some((id, pin)) = state.edits.last().zip(state.pin) else { return };
         if self.decisions.latest.insert(state.id, id.0) == Some(id.0) {
             return;

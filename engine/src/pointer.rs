@@ -249,13 +249,14 @@ impl Pointer {
                     let spent =
                         driver.resend_clock().zip(started).map(|(now, then)| now.since(then));
                     let drops = new.offset > old.offset && (doubt || spent > Some(RESEND_TIME));
-                    let message =
-                        format!("cannot tell whether the shared pointer has moved: {error}");
-                    let assumed = (!drops).then_some(false);
-                    return now
-                        .follows(new)
-                        .or(assumed)
-                        .ok_or_else(|| Error::new(Errno::IO, message));
+                    return match now.follows(new) {
+                        Some(made) => Ok(made),
+                        None if !drops => Ok(false),
+                        None => Err(Error::new(
+                            Errno::IO,
+                            format!("cannot tell whether the shared pointer has moved: {error}"),
+                        )),
+                    };
                 }
             }
         }

@@ -160,8 +160,8 @@ impl Members {
         for member in self.of(file) {
             // The owner cannot speak for a dead rank, or for a handle that its cut has missed.
             let stream = member.info.id;
-            let in_use = self.env.journal.backlog(stream).is_some_and(|it| it.in_use);
-            self.lose(&member, discard && stream.rank == self.env.me && !in_use);
+            let in_use = || self.env.journal.backlog(stream).is_some_and(|it| it.in_use);
+            self.lose(&member, discard && stream.rank == self.env.me && !in_use());
         }
     }
 

@@ -203,6 +203,10 @@ impl Mount {
     /// Gives None if the command failed, which only a fault may make it do.
     pub async fn command(&self, command: Command) -> Alive<Option<Outcome>> {
         let (started, is_sync) = (self.sim.now(), matches!(command, Command::Sync(_)));
+        let needs_every_record = matches!(
+            command,
+            Command::Ask(..) | Command::Edit(..) | Command::Measure(..) | Command::Unlinked(_)
+        );
         let result = self.attempt(command).await?;
         let (shielded, world) = (self.is_shielded(), self.sim.world());
         let recovered = world.ledger.recovered_at.is_some_and(|at| at <= started);
@@ -211,11 +215,14 @@ impl Mount {
         }
         if let Err(error) = &result {
             let moved = error.to_string().contains("moved to a fresh inode");
-            // A call that needs every record must fail while a sick rank keeps some back.
+            // Such a call must fail while a sick rank keeps some back.
             let victim = world.ledger.victim.and_then(|node| world.nodes[node].daemon);
-            let withheld = victim.filter(|_| !recovered).is_some_and(|daemon| {
-                error.to_string().contains(&format!("{:?} has records", world.daemons[daemon].id))
-            });
+            let withheld =
+                victim.filter(|_| needs_every_record && !recovered).is_some_and(|daemon| {
+                    error
+                        .to_string()
+                        .contains(&format!("{:?} has records", world.daemons[daemon].id))
+                });
             let excused = moved || withheld || !(shielded || recovered);
             assert!(excused, "a command failed without cause: {error}");
         }

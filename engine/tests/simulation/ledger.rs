@@ -52,6 +52,10 @@ impl Record {
             ..Self::new(file, node, (part.began, Time::MAX / 2), bytes)
         }
     }
+
+    fn is_line_of(&self, bytes: &[u8]) -> bool {
+        bytes.split_inclusive(|byte| *byte == b'\n').any(|line| line == self.bytes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,9 +185,8 @@ impl Ledger {
     /// Nothing watches a removed file, so this is the only sign that these bytes were merged.
     pub fn cut_from_removed(&mut self, file: usize, bytes: &[u8]) {
         if self.files[file].is_removed() {
-            let lines = || bytes.split_inclusive(|byte| *byte == b'\n');
             for record in self.records.iter_mut().filter(|record| record.file == file) {
-                record.overtaken |= lines().any(|line| line == record.bytes);
+                record.overtaken |= record.is_line_of(bytes);
             }
         }
     }
@@ -316,21 +319,16 @@ impl Ledger {
     /// while that link stands may be merged into a removed file.
     pub fn went_by_a_stray_link(&self, record: &Record, server: &Server) -> bool {
         let stood = |until: Time| record.dead.is_some_and(|(_, restarted)| restarted < until);
-        let inodes = self.strays.iter().filter(|(_, until)| stood(**until));
-        let mut lines = inodes
-            .flat_map(|(inode, _)| server.inodes[*inode].bytes.split_inclusive(|b| *b == b'\n'));
-        self.files[record.file].is_removed() && lines.any(|line| line == record.bytes)
+        let mut inodes = self.strays.iter().filter(|(_, until)| stood(**until));
+        self.files[record.file].is_removed()
+            && inodes.any(|(inode, _)| record.is_line_of(&server.inodes[*inode].bytes))
     }
 
     fn is_in_lost(&self, record: &Record, server: &Server, chosen: impl Fn(&str) -> bool) -> bool {
         // What an undone epoch had written excuses nothing: its journals still owe those records.
         let entries = server.inodes[server.top(LOST)].entries.iter();
-        let files = entries
-            .filter(|(name, _)| chosen(name) && !name.contains(".undone."))
-            .map(|(_, file)| file);
-        let mut lines =
-            files.flat_map(|file| server.inodes[*file].bytes.split_inclusive(|b| *b == b'\n'));
-        lines.any(|line| line == record.bytes)
+        let mut files = entries.filter(|(name, _)| chosen(name) && !name.contains(".undone."));
+        files.any(|(_, file)| record.is_line_of(&server.inodes[*file].bytes))
     }
 
     /// Checks that a record no longer depends on its journal.

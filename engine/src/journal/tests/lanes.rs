@@ -240,6 +240,22 @@ fn a_lane_waits_for_room_and_is_not_overtaken() {
 }
 
 #[test]
+fn a_sync_that_began_while_a_lane_lagged_ends_though_later_records_are_pending() {
+    let rig = Rig::new(Geometry { segment_len: 1024, max_segments: 4 }, Records::Writes);
+    let (process, Fixture { journal, stream, .. }) = (rig.process(FIRST), &rig.file);
+    process.write(&["x".repeat(100).as_str(); 200]);
+    let (mut end, mut merged) = (journal.settle_end(*stream, u64::MAX), 0);
+    for _ in 0..10 {
+        assert_eq!(journal.has_merged(*stream, end), merged == 200);
+        merged += rig.file.merge().len();
+        end = journal.settle_end(*stream, end);
+    }
+    rig.file.write(SECOND, "later");
+    assert_eq!(journal.settle_end(*stream, end), 200 * 100);
+    assert!(journal.has_merged(*stream, end));
+}
+
+#[test]
 fn scribbles_and_truncations_harm_only_their_own_process() {
     for seed in 0..300 {
         let (rig, mut random) = (Rig::new(ROOMY, Records::Lines), fastrand::Rng::with_seed(seed));

@@ -2,8 +2,10 @@
 
 use std::mem::discriminant;
 
+use plaitfs_engine::access;
 use plaitfs_engine::backing::Op;
 use plaitfs_engine::format::layout::Name;
+use plaitfs_engine::journal::Source;
 use rustix::io::Errno;
 
 use super::{Writer, tell};
@@ -67,6 +69,35 @@ fn a_suspended_rank_saves_its_records_of_an_open_file_that_was_dropped() {
         assert_eq!(sim.world().server.keys(), [], "the file still takes up space");
         sim.world().server.full = false;
         sim.sleep(30 * SECOND).await;
+        assert_eq!((is_saved(sim, kept), is_saved(sim, dropped)), (true, false));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_record_from_after_the_last_look_at_a_dropped_file_is_saved() {
+    tell(async |sim, mounts| {
+        let (owner, late) = (Writer::new(&mounts[0], 0).await?, Writer::new(&mounts[1], 0).await?);
+        owner.own().await?;
+        late.add().await?;
+        // A stream with nothing pending would end at the first cut.
+        late.append();
+        let (dropped, descriptor) = (owner.append(), Open::new(&mounts[1], 0));
+        let (listing, stream) = (sim.world().server.listing(late.key), late.stream);
+        [owner, late].into_iter().for_each(Writer::close);
+        sim.world().server.full = true;
+        let marking = sim.trap(0, When::Before, &["touch", "pin."]);
+        let unlink = sim.spawn(Open::new(&mounts[0], 0).unlink());
+        let marking = marking.await;
+        let len = sim.world().server.visible(descriptor.inode).len() as u64;
+        access::reopen(&mounts[1].journal(), &listing, len).expect("its rank still has the stream");
+        let kept = descriptor.append(stream, Source::default(), 20).expect("the journal has room");
+        marking.release(sim);
+        unlink.await?;
+        sim.sleep(10 * SECOND).await;
+        assert_eq!(sim.world().server.keys(), [], "the file still takes up space");
+        sim.world().server.full = false;
+        sim.sleep(10 * SECOND).await;
         assert_eq!((is_saved(sim, kept), is_saved(sim, dropped)), (true, false));
         Ok(())
     });

@@ -194,7 +194,9 @@ fn a_live_rank_puts_back_what_is_purged_and_keeps_the_rest_fresh() {
     let spared = "{ echo ./peers/0; find ./files/$(stat -c %i ../b) ./files/*/pin.*; } | sort";
     let old = || in_state(&cluster, "find . -mtime +30 | sort");
     wait_until("the state is fresh", || old() == in_state(&cluster, spared));
-    assert_eq!(in_state(&cluster, "ls -d tmp > /dev/null; cksum backing.json key"), before);
+    // A beat that was suspended halfway freshens, and leaves the mending to the next.
+    let top = "test -d tmp && cksum backing.json key 2> /dev/null || true";
+    wait_until("all is back", || in_state(&cluster, top) == before);
     assert_eq!(in_state(&cluster, "find ../a -mtime +30"), "../a\n");
     holder.kill().and_then(|()| holder.wait()).unwrap();
 }

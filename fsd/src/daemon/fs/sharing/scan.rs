@@ -15,8 +15,9 @@ use rustix::io::Errno;
 use super::Sharing;
 use crate::fs::names::View;
 
-/// Reads start small, since most takes are, and double up to the larger size.
-const FIRST_READ: u64 = 1 << 10;
+/// The first read allows so much for each line that is wanted. Later ones double, within these sizes.
+const USUAL_LINE: u64 = 128;
+const SMALLEST_READ: u64 = 1 << 10;
 const LARGEST_READ: u64 = 1 << 20;
 const HISTORY_LIFE: Duration = Duration::from_secs(5);
 
@@ -110,7 +111,8 @@ fn lines(file: &File, start: u64, len: u64, wanted: u64) -> Result<(u64, u64)> {
     let (mut end, mut count) = (start, 0);
     let (mut at, mut buffer) = (start, Vec::new());
     while at < len && count < wanted {
-        buffer.resize((at - start).clamp(FIRST_READ, LARGEST_READ).min(len - at) as usize, 0);
+        let size = (at - start).max(wanted.saturating_mul(USUAL_LINE));
+        buffer.resize(size.clamp(SMALLEST_READ, LARGEST_READ).min(len - at) as usize, 0);
         let found = file.read_at(&mut buffer, at)?;
         if found == 0 {
             return Err(Error::new(Errno::AGAIN, "it was truncated meanwhile; try again"));
